@@ -1,0 +1,1 @@
+"""Precision, parameters and linear algebra: the layer that knows nothing about models."""

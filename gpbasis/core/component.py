@@ -1,0 +1,97 @@
+"""The base of gpbasis's pytrees, and how they carry what is not an array through `jax.jit`."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+
+class Component(eqx.Module):
+    """A part of a model or of its data. A bare array in one is knowledge, and never trains."""
+
+    def __repr__(self) -> str:
+        values = ((f.name, getattr(self, f.name)) for f in dataclasses.fields(self) if f.repr)
+        shown = ", ".join(f"{name}={describe(v)}" for name, v in values if v is not None)
+        return f"{type(self).__name__}({shown})"
+
+
+def describe(value: Any) -> str:
+    """A one-line text for a field: a few numbers in full, more by their shape."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return repr(value)
+    if value.size > 32 or value.ndim > 1:
+        return f"array{value.shape}"
+    numbers = ", ".join(f"{number:.5g}" for number in np.ravel(value))
+    return f"[{numbers}]" if value.ndim else numbers
+
+
+def replace(module: T, **fields: Any) -> T:
+    """A copy with some fields changed, which skips the constructor's conversions and checks."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **fields)
+    return copy
+
+
+@jax.tree_util.register_static
+class _StaticInt(int):
+    pass
+
+
+@jax.tree_util.register_static
+class _StaticFloat(float):
+    pass
+
+
+@jax.tree_util.register_static
+class _StaticStr(str):
+    pass
+
+
+@jax.tree_util.register_static
+class _StaticObject:
+    """A function or other object as a pytree with no leaves, still usable as itself."""
+
+    def __init__(self, held: Any) -> None:
+        self.held = held
+
+    def _key(self) -> Any:
+        return self.held if type(self.held).__hash__ else id(self.held)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, _StaticObject):
+            return self._key() == other._key()
+        return self.held == other
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.held(*args, **kwargs)
+
+    def __bool__(self) -> bool:
+        return bool(self.held)
+
+    def __repr__(self) -> str:
+        return repr(self.held)
+
+
+_HOLDERS = {int: _StaticInt, float: _StaticFloat, str: _StaticStr}
+_PLAIN = {holder: plain for plain, holder in _HOLDERS.items()}
+
+
+def hold_static(leaf: Any) -> Any:
+    """Hide a leaf that is no array from JAX, which would trace a number and refuse a function."""
+    return leaf if eqx.is_array(leaf) else _HOLDERS.get(type(leaf), _StaticObject)(leaf)
+
+
+def is_held(node: Any) -> bool:
+    return isinstance(node, _StaticObject) or type(node) in _PLAIN
+
+
+def release(node: Any) -> Any:
+    """Undo `hold_static`."""
+    return node.held if isinstance(node, _StaticObject) else _PLAIN[type(node)](node)

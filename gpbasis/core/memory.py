@@ -1,0 +1,30 @@
+"""Refusing at once what cannot fit in memory."""
+
+import functools
+import math
+import os
+from pathlib import Path
+
+import jax
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@functools.cache
+def capacity() -> float:
+    """The bytes that the default device has in all."""
+    if statistics := jax.local_devices()[0].memory_stats():
+        return statistics.get("bytes_limit", math.inf)
+    if os.name != "posix":
+        return math.inf
+    limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def require_memory(size: float, request: str, alternative: str) -> None:
+    if size > capacity():
+        raise MemoryError(
+            f"{request} needs {size / 1e9:,.1f} GB, and there are {capacity() / 1e9:,.1f} GB. "
+            f"{alternative}"
+        )

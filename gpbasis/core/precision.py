@@ -1,0 +1,76 @@
+"""The public boundary, where the data's precision takes over from JAX's x64 flag."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
+
+_NEEDS_FLAG = (
+    "float64 data cannot pass through jit, grad or vmap while JAX's x64 flag is off. Call "
+    'jax.config.update("jax_enable_x64", True) at start-up, or give both x and y as float32.'
+)
+
+
+class Resident(eqx.Module):
+    """Arrays that stay on the device when a result crosses the boundary."""
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: Any) -> Any:
+    """NumPy for concrete values, since each eager JAX operation compiles and may round."""
+    return jnp if is_traced(*trees) else np
+
+
+def x64_enabled() -> bool:
+    return jax.dtypes.canonicalize_dtype(FLOAT64) == FLOAT64
+
+
+def precision_of(*arrays: Any) -> np.dtype:
+    """float32 if no array holds more than that, else float64."""
+    return FLOAT32 if all(array.dtype == FLOAT32 for array in arrays) else FLOAT64
+
+
+def to_host(tree: T) -> T:
+    """Turn concrete JAX arrays into NumPy's, which keep float64 whatever the flag says."""
+
+    def convert(leaf: Any) -> Any:
+        concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer)
+        return np.array(leaf)[()] if concrete and eqx.is_array_like(leaf) else leaf
+
+    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Resident))
+
+
+def boundary(function: Callable[P, T]) -> Callable[P, T]:
+    """Run `function` in the `dtype` of its first argument, and hand back NumPy arrays."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        subject: Any = args[0]
+        if subject.dtype == FLOAT32:
+            with jax.default_matmul_precision("highest"):
+                return to_host(function(*args, **kwargs))
+        if x64_enabled():
+            return to_host(function(*args, **kwargs))
+        if is_traced(args, kwargs):
+            raise TypeError(_NEEDS_FLAG)
+        with jax.enable_x64(True):
+            result = function(*args, **kwargs)
+            # A closure can bring in a transform that the arguments do not show.
+            if is_traced(result):
+                raise TypeError(_NEEDS_FLAG)
+            return to_host(result)
+
+    return wrapper

@@ -1,0 +1,136 @@
+"""A symmetric matrix that exists as a recipe, and is built or differentiated tile by tile.
+
+Tiles stay in cache, only those on or below the diagonal are visited, and a loop over them
+compiles in the same time at any size.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+
+class Band(NamedTuple):
+    """A run of the matrix's rows: `count` points with `width` rows each, from row `offset`."""
+
+    offset: int
+    count: int
+    width: int = 1
+
+    @property
+    def tiles(self) -> int:
+        side = 256 if jax.default_backend() == "cpu" else 8192
+        return -(-self.count // max(1, side // self.width))
+
+    @property
+    def points_per_tile(self) -> int:
+        return -(-self.count // self.tiles)
+
+    def first_point(self, tile: Any) -> Any:
+        """The last tile slides back over its neighbour, so that all have one shape."""
+        return jnp.minimum(tile * self.points_per_tile, self.count - self.points_per_tile)
+
+    def first_row(self, tile: Any) -> Any:
+        return self.offset + self.first_point(tile) * self.width
+
+    def rows(self, tile: Any) -> tuple[Array, Array]:
+        """A tile's rows, and which of them no earlier tile covers."""
+        rows = self.first_row(tile) + jnp.arange(self.points_per_tile * self.width)
+        return rows, rows >= self.offset + tile * self.points_per_tile * self.width
+
+    def take(self, per_point: Any, tile: Any) -> Any:
+        """A tile's share of arrays that have one entry for each point."""
+        first, size = self.first_point(tile), self.points_per_tile
+        return jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, first, size), per_point)
+
+
+class Panel(eqx.Module):
+    """The block where two bands cross. `tile(i, j)` gives one tile of it."""
+
+    tile: Callable[[Array, Array], Array]
+    down: Band = eqx.field(static=True)
+    across: Band = eqx.field(static=True)
+
+    def __init__(self, tile: Callable[[Array, Array], Array], down: Band, across: Band) -> None:
+        # Whatever `tile` closes over becomes a leaf, where custom derivatives can see it.
+        self.tile = eqx.filter_closure_convert(tile, np.int32(0), np.int32(0))
+        self.down, self.across = down, across
+
+    def fold(self, visit: Callable[[Any, Array, Array], Any], carry: Any) -> Any:
+        on_diagonal = self.down == self.across
+        grid = np.ndindex(self.down.tiles, self.across.tiles)
+        pairs = np.array([(i, j) for i, j in grid if i >= j or not on_diagonal], np.int32)
+        if len(pairs) == 1:
+            return visit(carry, *pairs[0])
+        return jax.lax.scan(lambda c, pair: (visit(c, *pair), None), carry, pairs)[0]
+
+    def write(self, matrix: Array) -> Array:
+        def visit(matrix: Array, i: Array, j: Array) -> Array:
+            corner = self.down.first_row(i), self.across.first_row(j)
+            return jax.lax.dynamic_update_slice(matrix, self.tile(i, j), corner)
+
+        return self.fold(visit, matrix)
+
+    def directional_derivative(self, tangent: Self, weights: Callable[..., Array]) -> Any:
+        """Σ weights ∘ d(panel) below the diagonal, as a gradient dotted with `tangent`."""
+        changes = jax.tree.leaves(tangent, is_leaf=lambda leaf: leaf is None)
+        leaves, structure = jax.tree.flatten(self, is_leaf=lambda leaf: leaf is None)
+        moving = {k: leaves[k] for k, change in enumerate(changes) if change is not None}
+        if not moving:
+            return 0
+
+        def visit(total: Any, i: Array, j: Array) -> Any:
+            def tile(moved: dict[int, Array]) -> Array:
+                filled = [moved.get(k, leaf) for k, leaf in enumerate(leaves)]
+                return jax.tree.unflatten(structure, filled).tile(i, j)
+
+            (rows, new_rows), (columns, new_columns) = self.down.rows(i), self.across.rows(j)
+            counted = (rows[:, None] > columns[None]) & new_rows[:, None] & new_columns[None]
+            corner = self.down.first_row(i), self.across.first_row(j)
+            cotangent = jnp.where(counted, weights(corner, counted.shape), 0)
+            return jax.tree.map(jnp.add, total, jax.vjp(tile, moving)[1](cotangent)[0])
+
+        gradient = self.fold(visit, jax.tree.map(jnp.zeros_like, moving))
+        return sum(jnp.vdot(gradient[k], changes[k]) for k in moving)
+
+
+class Tiled(eqx.Module):
+    """A covariance matrix: `panels` below the diagonal, and the `diagonal` itself.
+
+    `magnitude` is what each row's rounding errors, and so its jitter, are relative to.
+    """
+
+    panels: tuple[Panel, ...]
+    diagonal: Float[Array, " n"]
+    magnitude: Float[Array, " n"]
+
+    @classmethod
+    def from_dense(cls, matrix: Float[Array, "n n"], magnitude: Float[Array, " n"]) -> Self:
+        band = Band(0, len(matrix))
+        size = (band.points_per_tile,) * 2
+
+        def tile(i: Array, j: Array) -> Array:
+            return jax.lax.dynamic_slice(matrix, (band.first_row(i), band.first_row(j)), size)
+
+        return cls((Panel(tile, band, band),), jnp.diagonal(matrix), magnitude)
+
+    def blank(self) -> Float[Array, "n n"]:
+        return jnp.zeros(self.diagonal.shape * 2, self.diagonal.dtype)
+
+    def jittered_diagonal(self, jitter: Array) -> Float[Array, " n"]:
+        # A row with no variance at all borrows the scale of the others.
+        return self.diagonal + jitter * jnp.where(
+            self.magnitude > 0, self.magnitude, jnp.max(self.magnitude)
+        )
+
+    def write(self, matrix: Float[Array, "n n"], jitter: Array) -> Float[Array, "n n"]:
+        """Fill the lower triangle of `matrix`."""
+        for panel in self.panels:
+            matrix = panel.write(matrix)
+        index = jnp.arange(len(matrix))
+        diagonal = self.jittered_diagonal(jitter)
+        return matrix.at[index, index].set(diagonal, unique_indices=True, mode="promise_in_bounds")

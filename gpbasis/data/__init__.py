@@ -1,0 +1,1 @@
+"""Observations, their noise, and the scales that defaults are taken from."""

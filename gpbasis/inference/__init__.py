@@ -1,0 +1,1 @@
+"""Learning a model's parameters from data."""

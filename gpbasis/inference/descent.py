@@ -1,0 +1,90 @@
+"""The one optimisation loop: a state that can be advanced, paused, batched and resumed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from gpbasis.inference.lbfgs import LBFGS
+
+# The loss is in nats and the coordinates have no units, so absolute tolerances suit any data.
+_FLAT_SLOPE = 1e-4
+_GENTLE_SLOPE = 0.05
+_GAIN = 1e-4
+_PATIENCE = 10
+
+
+class Iterate(NamedTuple):
+    z: Array
+    loss: Array
+    # The largest entry of the gradient.
+    slope: Array
+
+
+class Descent(NamedTuple):
+    z: Array
+    optimizer_state: Any
+    key: PRNGKeyArray | None
+    step: Array
+    best: Iterate
+    # The loss when it last fell by more than `_GAIN`, and the step at which it did.
+    milestone: Array
+    milestone_step: Array
+    finished: Array
+    converged: Array
+    history: Array
+
+    @classmethod
+    def at(cls, z: Array, optimizer: Any, key: PRNGKeyArray | None, capacity: int) -> Self:
+        infinity, zero, no = jnp.array(jnp.inf, z.dtype), jnp.int32(0), jnp.array(False)
+        history = jnp.full(capacity, jnp.nan, z.dtype)
+        best = Iterate(z, infinity, infinity)
+        return cls(z, optimizer.init(z), key, zero, best, infinity, zero, no, no, history)
+
+
+@functools.partial(jax.jit, static_argnames="optimizer")
+def advance(objective: Callable[..., Array], state: Descent, until: Any, optimizer: Any) -> Descent:
+    """Step until the descent has finished or has taken `until` steps in all."""
+    # Only the default optimiser backs away from a failure, and only its stalling proves a minimum.
+    searches = optimizer is LBFGS
+
+    def step(state: Descent) -> Descent:
+        key = None if state.key is None else jax.random.fold_in(state.key, state.step)
+        loss, gradient = jax.value_and_grad(objective)(state.z, key)
+        slope = jnp.max(jnp.abs(gradient), initial=0)
+        finite = jnp.isfinite(loss) & jnp.isfinite(slope)
+        improved = finite & (loss <= state.best.loss)
+        best: Any = optax.tree.where(improved, Iterate(state.z, loss, slope), state.best)
+
+        gained = best.loss < state.milestone - _GAIN
+        stalled = ~gained & (state.step - state.milestone_step >= _PATIENCE)
+        failed = ~jnp.isfinite(best.loss) if searches else ~finite
+        converged = ~failed & ((best.slope < _GENTLE_SLOPE) | (searches & stalled & finite))
+        finished = failed | (best.slope < _FLAT_SLOPE) | (stalled & (converged | searches))
+
+        updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
+            gradient,
+            state.optimizer_state,
+            state.z,
+            value=loss,
+            grad=gradient,
+            value_fn=lambda z: objective(z, key),
+        )
+        return Descent(
+            z=optax.apply_updates(state.z, updates),
+            optimizer_state=optimizer_state,
+            key=state.key,
+            step=state.step + 1,
+            best=best,
+            milestone=jnp.where(gained, best.loss, state.milestone),
+            milestone_step=jnp.where(gained, state.step, state.milestone_step),
+            finished=finished,
+            converged=converged,
+            history=state.history.at[state.step].set(best.loss if searches else loss),
+        )
+
+    return jax.lax.while_loop(lambda s: ~s.finished & (s.step < until), step, state)

@@ -1,0 +1,141 @@
+"""`fit`: from a model and data to fitted parameters and a posterior."""
+
+import functools
+import time
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from tqdm.auto import tqdm
+
+from gpbasis.core.arrays import as_count
+from gpbasis.core.precision import boundary, is_traced, to_host
+from gpbasis.core.trees import keep_originals, tie
+from gpbasis.data.dataset import Data, Dataset
+from gpbasis.inference.descent import Descent, advance
+from gpbasis.inference.lbfgs import LBFGS
+from gpbasis.inference.objective import Objective
+from gpbasis.inference.result import ConvergenceWarning, Fit
+from gpbasis.inference.starts import scan_starts, with_restarts
+from gpbasis.models.base import NOT_FINITE, Model, condition, prepare
+
+_DEFAULT_STEPS = 1000
+_SECONDS_BETWEEN_REPORTS = 0.25
+_SECONDS_BEFORE_PROGRESS = 3.0
+
+
+def fit(
+    model: Model,
+    data: Data,
+    *,
+    optimizer: Any = None,
+    steps: int | None = None,
+    restarts: int | None = None,
+    key: PRNGKeyArray | None = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Maximise the evidence, times any priors, over the free parameters of model and data.
+
+    Args:
+        optimizer: Any optax optimiser. The default is L-BFGS with a line search.
+        steps: The most evaluations of the gradient in each descent. The default is 1,000.
+        restarts: How many further descents to make from random starts. The best one wins.
+        key: Seeds the restarts. Without it they are the same at every call.
+        progress: Whether to show a progress bar. By default one appears after a few seconds.
+
+    >>> import gpbasis as gb
+    >>> x = np.linspace(0, 6, 40)
+    >>> result = fit(gb.GP(gb.kernels.RBF()), gb.Obs(x, np.sin(x), noise=0.01))
+    >>> round(float(result.predict(np.pi / 2).mean), 2)
+    1.0
+    """
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"optimizer must be like optax.adam(0.05), but is {optimizer!r}.")
+    steps = as_count(_DEFAULT_STEPS if steps is None else steps, "steps")
+    restarts = as_count(restarts or 0, "restarts")
+    result = _fit(prepare(model, data), model, optimizer or LBFGS, steps, restarts, key, progress)
+    if not is_traced(result) and not result.converged:
+        advice = "Allow more steps=" if result.steps == steps else "Try other starting values"
+        warnings.warn(
+            f"The fit did not converge in {result.steps} steps, and holds the best parameters it "
+            f"reached. {advice}, or another optimizer=.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+@boundary
+def _fit(
+    dataset: Dataset,
+    model: Model,
+    optimizer: Any,
+    steps: int,
+    restarts: int,
+    key: PRNGKeyArray | None,
+    progress: bool | None,
+) -> Fit:
+    # A history of one capacity for most limits means that a new `steps` compiles nothing.
+    capacity = 1 << max(10, steps.bit_length())
+    objective, descents = to_host(_begin(model, dataset, key, optimizer, restarts, capacity))
+    started = tie(keep_originals((objective.model, objective.dataset), (model, dataset)))
+    objective = Objective(*started, objective.origin, objective.stride, objective.reach)
+
+    if is_traced(objective, descents):
+        descents = jax.lax.map(lambda d: advance(objective, d, steps, optimizer), descents)
+        best = _member(descents, jnp.argmin(descents.best.loss))
+        status = best.converged, best.step, best.history[:steps]
+    else:
+        finished = [
+            _run(objective, _member(descents, index), steps, optimizer, progress)
+            for index in range(len(descents.step))
+        ]
+        best = min(finished, key=lambda descent: descent.best.loss)
+        if steps and not np.isfinite(best.best.loss):
+            raise ValueError(
+                f"The evidence of {objective.model!r} or its gradient is not finite at the start. "
+                f"{NOT_FINITE} A kernel of your own must also have a gradient where x = x2, which "
+                "a square root of the distance lacks: subclass a Matérn kernel instead."
+            )
+        status = bool(best.converged), int(best.step), best.history[: best.step]
+    model, dataset = objective.at(best.best.z)
+    return Fit(condition(dataset, model), *status)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _begin(
+    model: Model, dataset: Dataset, key: Any, optimizer: Any, restarts: int, capacity: int
+) -> tuple[Objective, Descent]:
+    objective, ranked = scan_starts(model, dataset)
+    starts = with_restarts(ranked, restarts, key)
+    return objective, jax.vmap(lambda z: Descent.at(z, optimizer, key, capacity))(starts)
+
+
+def _member(descents: Descent, index: Any) -> Descent:
+    return jax.tree.map(lambda stacked: stacked[index], descents)
+
+
+def _run(
+    objective: Objective, descent: Descent, steps: int, optimizer: Any, progress: bool | None
+) -> Descent:
+    """Advance in short bursts, so that progress shows and Ctrl-C is heard."""
+
+    def burst(length: int) -> Descent:
+        until = np.int32(min(descent.step + length, steps))
+        return to_host(advance(objective, descent, until, optimizer))
+
+    # The first burst compiles, which says nothing about how long the fit will take.
+    descent, length = burst(0), 1
+    delay = _SECONDS_BEFORE_PROGRESS if progress is None else 0
+    with tqdm(desc="fit", unit=" steps", delay=delay, disable=progress is False, leave=False) as bar:
+        while not descent.finished and descent.step < steps:
+            began, before = time.perf_counter(), int(descent.step)
+            descent = burst(length)
+            rate = length / (time.perf_counter() - began)
+            length = max(1, int(rate * _SECONDS_BETWEEN_REPORTS))
+            bar.set_postfix(loss=f"{descent.best.loss:.3f}", refresh=False)
+            bar.update(int(descent.step) - before)
+    return descent

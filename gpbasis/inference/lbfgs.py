@@ -1,0 +1,62 @@
+"""optax's L-BFGS direction, with a line search that takes one evaluation for each update.
+
+optax's own line searches call the objective themselves, so it would be compiled several times.
+Here a trial point is simply the next iterate, which the update after it accepts or moves.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+# No coordinate moves further in one step, so a step cannot jump onto a distant plateau.
+_LONGEST_STEP = 2.0
+
+_curvature = optax.scale_by_lbfgs(memory_size=30)
+
+
+class _State(NamedTuple):
+    # Holds the last accepted point and its gradient.
+    memory: Any
+    value: Array
+    direction: Array
+    length: Array
+    overshot: Array
+
+
+def _init(params: Any) -> _State:
+    zero = jnp.zeros((), params.dtype)
+    return _State(_curvature.init(params), zero + jnp.inf, 0 * params, zero, jnp.array(False))
+
+
+def _longest(direction: Array) -> Array:
+    return _LONGEST_STEP / jnp.max(jnp.abs(direction), initial=1e-30)
+
+
+def _update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, _State]:
+    gradient, value, length = updates, extra["value"], state.length
+    slope = state.memory.updates @ state.direction
+    finite = jnp.isfinite(value) & jnp.all(jnp.isfinite(gradient))
+    decreased = finite & (value <= state.value + 1e-4 * length * slope)
+    still_steep = gradient @ state.direction < 0.9 * slope
+    extend = decreased & still_steep & ~state.overshot & (length < _longest(state.direction))
+
+    parabola = -slope * length / (2 * (value - state.value - slope * length))
+    shorter = length * jnp.where(finite, jnp.clip(jnp.nan_to_num(parabola), 0.1, 0.5), 0.2)
+    longer = jnp.minimum(4 * length, _longest(state.direction))
+    retry = state._replace(length=jnp.where(extend, longer, shorter), overshot=~extend)
+
+    # A pair of negative curvature would turn the direction uphill. A pair of zeros is ignored.
+    convex = (params - state.memory.params) @ (gradient - state.memory.updates) > 0
+    blank = state.memory._replace(params=params, updates=gradient)
+    memory = optax.tree.where(convex, state.memory, blank)
+    uphill, memory = _curvature.update(gradient, memory, params)
+    direction = -jnp.asarray(uphill)
+    moved = _State(memory, value, direction, jnp.minimum(1, _longest(direction)), jnp.array(False))
+
+    following: Any = optax.tree.where(decreased & ~extend, moved, retry)
+    return following.memory.params + following.length * following.direction - params, following
+
+
+LBFGS = optax.GradientTransformationExtraArgs(_init, _update)

@@ -1,0 +1,81 @@
+"""The result of a fit."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from gpbasis.core.component import describe
+from gpbasis.core.precision import is_traced
+from gpbasis.core.trees import parameters_of
+from gpbasis.data.dataset import Data
+from gpbasis.models.base import parameter_key
+from gpbasis.models.posterior import Posterior
+from gpbasis.models.prediction import Prediction
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit stopped before it had found a minimum."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A fitted model and its posterior.
+
+    Attributes:
+        converged: Whether the best descent ended at a minimum.
+        steps: How often that descent evaluated the objective and its gradient.
+        history: Its loss at each step, −(log evidence + log prior). Under `jit` or `vmap` the
+            length is the limit on steps, and NaN fills the end.
+    """
+
+    posterior: Posterior
+    converged: Any
+    steps: Any
+    history: Any
+
+    @property
+    def model(self) -> Any:
+        return self.posterior.model
+
+    @property
+    def data(self) -> Data:
+        """The data, holding the fitted noise."""
+        return self.posterior.data
+
+    @property
+    def log_evidence(self) -> Any:
+        return self.posterior.log_evidence
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """Every parameter in the data's units, by its `name` or else by its place."""
+        dataset = self.posterior._dataset
+        return {
+            getattr(parameter, "name", None) or parameter_key(path, dataset): parameter.value
+            for path, parameter in parameters_of((self.model, dataset))
+        }
+
+    def predict(self, x: Any, *, noise: Any = False) -> Prediction:
+        """`posterior.predict`."""
+        return self.posterior.predict(x, noise=noise)
+
+    def plot(self, ax: Any = None, **options: Any) -> Any:
+        """`posterior.plot`."""
+        return self.posterior.plot(ax, **options)
+
+    def __repr__(self) -> str:
+        title = f"Fit of {type(self.model).__name__}"
+        if is_traced(self) or np.ndim(self.converged):
+            return f"{title}, traced or batched"
+        rows = {"log evidence": f"{self.log_evidence:.4f}"}
+        rows |= {name: describe(value) for name, value in self.params.items()}
+        if np.any(self.posterior.jitter):
+            rows["jitter"] = describe(self.posterior.jitter)
+        status = "converged in" if self.converged else "NOT converged after"
+        count = self.posterior._dataset.used.any(axis=1).sum()
+        width = max(map(len, rows))
+        table = (f"  {name:<{width}}  {text}" for name, text in rows.items())
+        return "\n".join([f"{title} to {count:,} rows: {status} {self.steps} steps", *table])

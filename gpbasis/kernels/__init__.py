@@ -1,0 +1,31 @@
+"""Covariance functions. Combine them with `+` and `*`, or subclass `Kernel`."""
+
+from gpbasis.kernels.base import Kernel, Product, Sum
+from gpbasis.kernels.periodic import Periodic
+from gpbasis.kernels.polynomial import Constant, Linear, Polynomial
+from gpbasis.kernels.stationary import (
+    RBF,
+    Matern12,
+    Matern32,
+    Matern52,
+    Matern72,
+    RationalQuadratic,
+    Stationary,
+)
+
+__all__ = [
+    "RBF",
+    "Constant",
+    "Kernel",
+    "Linear",
+    "Matern12",
+    "Matern32",
+    "Matern52",
+    "Matern72",
+    "Periodic",
+    "Polynomial",
+    "Product",
+    "RationalQuadratic",
+    "Stationary",
+    "Sum",
+]

@@ -1,0 +1,328 @@
+"""What a kernel is, and its sums and products."""
+
+import abc
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from gpbasis.core.arrays import as_real
+from gpbasis.core.component import Component, replace
+from gpbasis.core.memory import require_memory
+from gpbasis.core.parameters import Free, is_unset, shape_of, start
+from gpbasis.core.precision import FLOAT32, boundary, is_traced, precision_of, x64_enabled
+from gpbasis.core.trees import adopt, resolve
+from gpbasis.data.scales import Scales
+
+Point = Float[Array, " d"]
+Points = Float[Array, "n d"]
+Scalar = Float[Array, ""]
+Block = Float[Array, "n m"]
+
+
+def as_dims(dims: Any) -> tuple[int, ...] | None:
+    if dims is None:
+        return None
+    columns = np.atleast_1d(dims)
+    if columns.ndim != 1 or columns.dtype.kind not in "iu":
+        raise TypeError(f"dims must be a column number or a list of them, but is {dims!r}.")
+    return tuple(columns.tolist())
+
+
+class Kernel(Component):
+    """A covariance function of two points.
+
+    A subclass needs only `__call__`, which sees two arrays of shape `(d,)`, already cut to
+    `dims`, and sees parameter fields as plain arrays. Bare numbers stay fixed.
+
+    >>> import gpbasis as gb
+    >>> class Cauchy(Kernel):
+    ...     lengthscale: gb.Positive
+    ...     def __call__(self, x, x2):
+    ...         return 1 / (1 + jnp.sum((x - x2) ** 2) / self.lengthscale**2)
+    >>> float(Cauchy(gb.Positive(2.0))(0.0, 2.0))
+    0.5
+    """
+
+    dims: Any = eqx.field(static=True, default=None, kw_only=True, converter=as_dims)
+
+    # Fields that hold one value for all inputs, or one for each.
+    _per_input: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__call__" in vars(cls):
+            cls.__call__ = _with_plain_arguments(vars(cls)["__call__"])
+            # An inherited fast path would compute the parent's formula.
+            if "_block" not in vars(cls):
+                cls._block = Kernel._block
+
+    @abc.abstractmethod
+    def __call__(self, x: Any, x2: Any) -> Any:
+        """The covariance of the function's values at two points."""
+
+    def matrix(self, X: Any, X2: Any = None) -> Block:
+        """The covariances between the rows of X and those of X2, or of X with itself."""
+        arrays = _in_one_precision(self, X, X if X2 is None else X2)
+        first, second = (a.reshape(-1, 1) if a.ndim < 2 else a for a in arrays)
+        if first.ndim != 2 or first.shape[1:] != second.shape[1:]:
+            shapes = " and ".join(str(array.shape) for array in arrays)
+            raise ValueError(f"X and X2 must be (n, d) and (m, d), but are {shapes}.")
+        check_inputs(self, first.shape[1])
+        require_memory(
+            2 * len(first) * len(second) * first.dtype.itemsize,
+            f"A kernel matrix of {len(first):,} × {len(second):,}",
+            "Ask for fewer rows at a time.",
+        )
+        return _matrix(first, second, adopt(self))
+
+    def __add__(self, other: "Kernel") -> "Sum":
+        return Sum(self, other)
+
+    def __radd__(self, other: Any) -> "Kernel":
+        # The built-in sum starts from 0.
+        return self if isinstance(other, int) and other == 0 else Sum(other, self)
+
+    def __mul__(self, other: "Kernel") -> "Product":
+        return Product(self, other)
+
+    def __rmul__(self, other: Any) -> "Product":
+        return Product(other, self)
+
+    def _block(self, X: Points, X2: Points) -> Block:
+        """`__call__` for all pairs. Override it where whole blocks can be had faster."""
+        return jax.vmap(lambda x: jax.vmap(lambda x2: self(x, x2))(X2))(X)
+
+    def _parts(self) -> Iterator["Kernel"]:
+        """The kernels that this one is built from."""
+        nodes = jax.tree.leaves(list(vars(self).values()), is_leaf=lambda n: isinstance(n, Kernel))
+        return (node for node in nodes if isinstance(node, Kernel))
+
+    def _with_starts(self, scales: Scales) -> Self:
+        """Start what is unstated from the data, going by the field's name."""
+        starts = {
+            "lengthscale": scales.lengthscale,
+            "amplitude": lambda: scales.amplitude,
+            "variance": lambda: scales.amplitude**2,
+        }
+        fields = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Kernel):
+                fields[name] = with_starts(value, scales)
+            elif name in starts and is_unset(value):
+                fields[name] = start(value, starts[name]())
+        return replace(self, **fields)
+
+    def _with_unit_amplitude(self, scales: Scales) -> Self:
+        """This kernel as a factor, when another factor already learns the product's size."""
+        amplitude = getattr(self, "amplitude", None)
+        unstated = isinstance(amplitude, Free) and amplitude.raw is None and amplitude.implicit
+        return replace(self, amplitude=np.ones(())) if unstated else self
+
+
+def _select(kernel: Kernel, *arrays: Array) -> tuple[Any, ...]:
+    """The kernel without its `dims`, and the columns that it acts on."""
+    if kernel.dims is None:
+        return kernel, *arrays
+    return replace(kernel, dims=None), *(array[..., np.array(kernel.dims)] for array in arrays)
+
+
+def block(kernel: Kernel, X: Points, X2: Points) -> Block:
+    """The matrix of a resolved kernel."""
+    kernel, X, X2 = _select(kernel, X, X2)
+    return kernel._block(X, X2)
+
+
+def diagonal(kernel: Kernel, X: Points) -> Float[Array, " n"]:
+    return jax.vmap(lambda x: kernel(x, x))(X)
+
+
+def with_starts(kernel: Kernel, scales: Scales) -> Kernel:
+    return kernel._with_starts(scales.columns(kernel.dims))
+
+
+def walk(kernel: Kernel) -> Iterator[Kernel]:
+    yield kernel
+    for part in kernel._parts():
+        yield from walk(part)
+
+
+def unstated(kernel: Kernel, field: str) -> bool:
+    """Whether a field of this name waits for its start anywhere in the kernel."""
+    return any(is_unset(getattr(part, field, None)) for part in walk(kernel))
+
+
+def check_inputs(kernel: Kernel, inputs: int) -> None:
+    """Refuse `dims` or per-input parameters that do not suit points of this many columns."""
+    name = type(kernel).__name__
+    if kernel.dims is not None:
+        if not all(-inputs <= column < inputs for column in kernel.dims):
+            raise ValueError(f"{name} has dims={list(kernel.dims)}, but x has {inputs} column(s).")
+        inputs = len(kernel.dims)
+    for field in kernel._per_input:
+        shape = shape_of(getattr(kernel, field))
+        if shape not in ((), (inputs,)):
+            raise ValueError(
+                f"{name}'s {field} has shape {shape}, but the kernel acts on {inputs} column(s): "
+                f"give one number, or shape ({inputs},)."
+            )
+    if isinstance(kernel, Sum | Product):
+        for part in kernel._parts():
+            check_inputs(part, inputs)
+
+
+def _in_one_precision(kernel: Kernel, *points: Any) -> list[Any]:
+    arrays = [as_real(x, "x") for x in points]
+    traced = [array for array in arrays if is_traced(array)]
+    rounded = not x64_enabled() and is_traced(kernel, arrays)
+    dtype = FLOAT32 if rounded else precision_of(*(traced or arrays))
+    return [array.astype(dtype) for array in arrays]
+
+
+@boundary
+@jax.jit
+def _matrix(X: Points, X2: Points, kernel: Kernel) -> Block:
+    return block(resolve(kernel, X.dtype), X, X2)
+
+
+def _with_plain_arguments(formula: Callable[..., Any]) -> Any:
+    """Let a formula for two plain vectors take what users pass, and honour `dims`."""
+
+    @boundary
+    def evaluate(x: Point, x2: Point, kernel: Kernel) -> Scalar:
+        plain = _select(resolve(kernel, x.dtype), jnp.asarray(x), jnp.asarray(x2))
+        value = jnp.asarray(formula(*plain), x.dtype)
+        if value.size != 1:
+            raise ValueError(
+                f"{type(kernel).__name__} must give one number for two points, but gave shape "
+                f"{value.shape}."
+            )
+        return value.reshape(())
+
+    @functools.wraps(formula)
+    def call(self: Kernel, x: Any, x2: Any) -> Scalar:
+        x, x2 = (p.reshape(1) if p.ndim == 0 else p for p in _in_one_precision(self, x, x2))
+        if x.ndim != 1 or x.shape != x2.shape:
+            raise ValueError(
+                f"A kernel takes two points of one shape (d,), but got {x.shape} and {x2.shape}. "
+                "Use .matrix for many points."
+            )
+        check_inputs(self, len(x))
+        return evaluate(x, x2, self)
+
+    return call
+
+
+def _flatten(kind: type, kernels: tuple[Any, ...]) -> tuple[Kernel, ...]:
+    parts = []
+    for kernel in kernels:
+        if not isinstance(kernel, Kernel):
+            raise TypeError(
+                f"A kernel combines only with kernels, not with {kernel!r}. Scale it by its "
+                "amplitude=, or use kernels.Constant(amplitude)."
+            )
+        parts += kernel._parts() if type(kernel) is kind and kernel.dims is None else [kernel]
+    return tuple(parts)
+
+
+class Sum(Kernel):
+    """`a + b`: independent functions, added."""
+
+    terms: tuple[Kernel, ...]
+
+    def __init__(self, *terms: Kernel, dims: Any = None) -> None:
+        self.terms, self.dims = _flatten(Sum, terms), dims
+
+    def __call__(self, x: Any, x2: Any) -> Any:
+        return functools.reduce(operator.add, (term(x, x2) for term in self.terms))
+
+    def _block(self, X: Points, X2: Points) -> Block:
+        return functools.reduce(operator.add, (block(term, X, X2) for term in self.terms))
+
+    def _with_starts(self, scales: Scales) -> Self:
+        scales = scales._replace(amplitude=scales.amplitude / math.sqrt(len(self.terms)))
+        terms = []
+        for index, term in enumerate(self.terms):
+            # Terms that start alike get equal gradients and never part, so their starts are
+            # spread from broad to fine.
+            rivals = [i for i, other in enumerate(self.terms) if _competes(term, other)]
+            detail = scales.guess.detail
+            if len(rivals) > 1:
+                detail = rivals.index(index) / (len(rivals) - 1) * (0.2 + 0.8 * detail)
+            terms.append(with_starts(term, scales.with_detail(detail)))
+        return replace(self, terms=tuple(terms))
+
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self.terms)) if self.dims is None else super().__repr__()
+
+
+def term_of(kernel: Kernel, index: int) -> Kernel:
+    terms = kernel.terms if isinstance(kernel, Sum) else (kernel,)
+    if not -len(terms) <= index < len(terms):
+        raise ValueError(f"There is no component {index}: the kernel has {len(terms)} term(s).")
+    return Sum(terms[index], dims=kernel.dims) if isinstance(kernel, Sum) else kernel
+
+
+def _is_periodic(kernel: Kernel) -> bool:
+    return any(hasattr(part, "period") for part in walk(kernel))
+
+
+def _competes(first: Kernel, second: Kernel) -> bool:
+    both = (first, second)
+    scanned = all(unstated(term, "lengthscale") and not _is_periodic(term) for term in both)
+    return scanned and first.dims == second.dims
+
+
+class Product(Kernel):
+    """`a * b`. Only the product of the amplitudes matters, so just one unstated one is learned."""
+
+    factors: tuple[Kernel, ...]
+
+    def __init__(self, *factors: Kernel, dims: Any = None) -> None:
+        self.factors, self.dims = _flatten(Product, factors), dims
+
+    def __call__(self, x: Any, x2: Any) -> Any:
+        return functools.reduce(operator.mul, (factor(x, x2) for factor in self.factors))
+
+    def _block(self, X: Points, X2: Points) -> Block:
+        return functools.reduce(operator.mul, (block(factor, X, X2) for factor in self.factors))
+
+    def _with_starts(self, scales: Scales) -> Self:
+        carrier = self._carrier()
+        cycles = [_columns(f, scales) for f in self.factors if _is_periodic(f)]
+        factors = []
+        for index, factor in enumerate(self.factors):
+            own = scales
+            if index != carrier:
+                factor = factor._with_unit_amplitude(scales.columns(factor.dims))
+                own = own._replace(amplitude=jnp.ones_like(scales.amplitude))
+            if not _is_periodic(factor) and _columns(factor, scales) in cycles:
+                # Beside a cycle, a lengthscale says how slowly its shape drifts.
+                own = own.with_detail(0.0)
+            factors.append(with_starts(factor, own))
+        return replace(self, factors=tuple(factors))
+
+    def _carrier(self) -> int | None:
+        """The factor whose unstated amplitude takes the data's size, if any is to."""
+        amplitudes = [getattr(factor, "amplitude", None) for factor in self.factors]
+        if any(isinstance(a, Free) and not is_unset(a) for a in amplitudes):
+            return None
+        waiting = [i for i, factor in enumerate(self.factors) if unstated(factor, "amplitude")]
+        # A sum's weights, and a parameter that the user wrote, are learned in any case.
+        return min(waiting, key=lambda i: getattr(amplitudes[i], "implicit", False), default=None)
+
+    def __repr__(self) -> str:
+        if self.dims is not None:
+            return super().__repr__()
+        return " * ".join(f"({f!r})" if isinstance(f, Sum) else repr(f) for f in self.factors)
+
+
+def _columns(kernel: Kernel, scales: Scales) -> tuple[int, ...]:
+    return kernel.dims or tuple(range(scales.points.shape[1]))

@@ -1,0 +1,139 @@
+"""Kernels that depend on the scaled distance r between two points."""
+
+import abc
+import functools
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gpbasis.core.parameters import Hyperparameter, as_positive, as_positive_scalar
+from gpbasis.kernels.base import Block, Kernel, Points
+from gpbasis.kernels.distances import squared_distances
+
+
+class Stationary(Kernel):
+    """amplitude² · profile(r²), where r² = Σₖ ((xₖ − x′ₖ) / lengthscaleₖ)².
+
+    Args:
+        lengthscale: One number for all inputs, or one for each. `None` learns one for each.
+        amplitude: The function's standard deviation.
+        dims: The columns of x to act on.
+    """
+
+    lengthscale: Hyperparameter
+    amplitude: Hyperparameter
+
+    _per_input: ClassVar[tuple[str, ...]] = ("lengthscale",)
+
+    def __init__(self, lengthscale: Any = None, amplitude: Any = None, *, dims: Any = None) -> None:
+        name = type(self).__name__
+        self.lengthscale = as_positive(lengthscale, f"{name}'s lengthscale")
+        self.amplitude = as_positive_scalar(amplitude, f"{name}'s amplitude")
+        self.dims = dims
+
+    @abc.abstractmethod
+    def profile(self, r2: Array) -> Array:
+        """The correlation at each squared distance."""
+
+    def __call__(self, x: Any, x2: Any) -> Any:
+        return self.amplitude**2 * self.profile(jnp.sum(((x - x2) / self.lengthscale) ** 2))
+
+    def _block(self, X: Points, X2: Points) -> Block:
+        return self.amplitude**2 * self.profile(squared_distances(X, X2, self.lengthscale))
+
+
+class RBF(Stationary):
+    """amplitude² · exp(−r²/2), for functions that are smooth to all orders.
+
+    >>> round(float(RBF(lengthscale=2.0, amplitude=3.0)(0.0, 2.0)), 6)
+    5.458776
+    """
+
+    def profile(self, r2: Array) -> Array:
+        return jnp.exp(-r2 / 2)
+
+
+class RationalQuadratic(Stationary):
+    """amplitude² · (1 + r²/(2 alpha))^−alpha, a mixture of RBFs of many lengthscales."""
+
+    alpha: Hyperparameter
+
+    def __init__(
+        self, lengthscale: Any = None, amplitude: Any = None, alpha: Any = None, *, dims: Any = None
+    ) -> None:
+        super().__init__(lengthscale, amplitude, dims=dims)
+        self.alpha = as_positive_scalar(alpha, "RationalQuadratic's alpha")
+
+    def profile(self, r2: Array) -> Array:
+        return jnp.exp(-self.alpha * jnp.log1p(r2 * (0.5 / self.alpha)))
+
+
+class _Matern(Stationary):
+    """The Matérn kernel of ν = smoothness + ½ (Rasmussen and Williams, 4.16)."""
+
+    smoothness: ClassVar[int]
+
+    def profile(self, r2: Array) -> Array:
+        order = self.smoothness
+        return _matern(order, (2 * order + 1) * r2) * (1 / _bessel_coefficients(order)[0])
+
+
+class Matern12(_Matern):
+    """amplitude² · exp(−r), for functions that are continuous but have no derivative."""
+
+    smoothness: ClassVar[int] = 0
+
+
+class Matern32(_Matern):
+    """amplitude² · (1 + s) exp(−s) with s = √3 r, for functions with one derivative."""
+
+    smoothness: ClassVar[int] = 1
+
+
+class Matern52(_Matern):
+    """amplitude² · (1 + s + s²/3) exp(−s) with s = √5 r, for functions with two derivatives."""
+
+    smoothness: ClassVar[int] = 2
+
+
+class Matern72(_Matern):
+    """amplitude² · (1 + s + 2s²/5 + s³/15) exp(−s) with s = √7 r: three derivatives."""
+
+    smoothness: ClassVar[int] = 3
+
+
+def _bessel_coefficients(degree: int) -> list[int]:
+    """The reverse Bessel polynomial θ of this degree, from the constant term up."""
+    factorial = math.factorial
+    return [
+        factorial(2 * degree - k) // (factorial(degree - k) * factorial(k) * 2 ** (degree - k))
+        for k in range(degree + 1)
+    ]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _matern(order: int, s2: Array) -> Array:
+    """gₚ(s²) = θₚ(s) exp(−s), where θ₋ₚ(s) = θₚ₋₁(s) / s²ᵖ⁻¹.
+
+    Its derivative in s² is −½ gₚ₋₁, so no square root is ever differentiated at 0. Negative
+    orders are infinite there, but only ever multiply a difference that vanishes, so they give 0.
+    """
+    # exp(−s) is 0 long before the cap, which keeps the polynomial finite.
+    s = jnp.sqrt(jnp.minimum(s2, 1e6))
+    *coefficients, polynomial = _bessel_coefficients(order if order >= 0 else -order - 1)
+    for coefficient in reversed(coefficients):
+        polynomial = polynomial * s + coefficient
+    value = polynomial * jnp.exp(-s)
+    if order >= 0:
+        return value
+    power = s ** (-2 * order - 1)
+    apart = power > float(jnp.finfo(s.dtype).tiny) ** 0.5
+    return jnp.where(apart, value / jnp.where(apart, power, 1), 0)
+
+
+@_matern.defjvp
+def _matern_jvp(order: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _matern(order, *primals), -0.5 * _matern(order - 1, *primals) * tangents[0]

@@ -1,0 +1,1 @@
+"""Priors over functions, and the one posterior that all of them return."""

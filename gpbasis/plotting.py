@@ -1,0 +1,65 @@
+"""Figures of a posterior, drawn through its public interface."""
+
+from typing import Any
+
+import numpy as np
+
+
+def _new_axes() -> Any:
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib: pip install 'gpbasis[plot]'.") from error
+    return plt.subplots(layout="constrained")[1]
+
+
+def _observed(blocks: list[Any], output: int) -> tuple[np.ndarray, np.ndarray]:
+    """The points and values of one output, over all blocks."""
+    points, values = [], []
+    for block in blocks:
+        x, y, mask = (np.reshape(a, (len(block.y), -1)) for a in (block.x, block.y, block.mask))
+        points.append(x[mask[:, output]])
+        values.append(y[mask[:, output], output])
+    return np.concatenate(points), np.concatenate(values)
+
+
+def _span(column: np.ndarray, count: int) -> np.ndarray:
+    margin = 0.05 * np.ptp(column) or 1.0
+    return np.linspace(column.min() - margin, column.max() + margin, count)
+
+
+def plot_posterior(
+    posterior: Any, ax: Any, *, x: Any, output: int, column: int | None, show_data: bool
+) -> Any:
+    data = posterior.data
+    points, values = _observed(data if isinstance(data, list) else [data], output)
+    ax = _new_axes() if ax is None else ax
+
+    def predict(queries: np.ndarray) -> list[np.ndarray]:
+        prediction = posterior.predict(queries)
+        parts = (prediction.mean, *prediction.interval(0.95))
+        return [part.reshape(len(queries), -1)[:, output] for part in parts]
+
+    inputs = points.shape[1]
+    if inputs == 2 and column is None and x is None:
+        grid = np.meshgrid(*(_span(axis, 80) for axis in points.T))
+        mean = predict(np.stack(grid, axis=-1).reshape(-1, 2))[0].reshape(grid[0].shape)
+        ax.figure.colorbar(ax.contourf(*grid, mean, levels=20), ax=ax, label="mean")
+        if show_data:
+            ax.scatter(*points.T, s=10, color="white", edgecolors="black", linewidths=0.5)
+        ax.set(xlabel="x[0]", ylabel="x[1]")
+        return ax
+
+    column = column or 0
+    line = _span(points[:, column], min(max(400, 4 * len(points)), 4000)) if x is None else x
+    queries = np.tile(np.median(points, axis=0), (len(line), 1))
+    queries[:, column] = line
+    mean, low, high = predict(queries)
+    (curve,) = ax.plot(line, mean, label="mean")
+    ax.fill_between(line, low, high, color=curve.get_color(), alpha=0.25, lw=0, label="95% band")
+    if show_data and inputs == 1:
+        ax.scatter(points[:, 0], values, s=8, color="black", label="data", zorder=3)
+    label = "x" if inputs == 1 else f"x[{column}], with the other inputs at their medians"
+    ax.set(xlabel=label, ylabel="y")
+    ax.legend()
+    return ax
