@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from gpbasis.core.linalg import exact_products, factorize, inverse, solve_rows
+from gpbasis.core.linalg import exact_products, factorize, inverse, solve
 from gpbasis.core.tiled import Tiled
 
 
@@ -28,7 +28,7 @@ def log_density(
     With α = K⁻¹r, the differential is ½ ⟨ααᵀ − K⁻¹, dK⟩ − αᵀdr (Rasmussen and Williams, 5.9).
     """
     factor, _ = factorize(covariance)
-    return whitened_log_density(factor, solve_rows(factor, residual[None])[0], observed)
+    return whitened_log_density(factor, solve(factor, residual), observed)
 
 
 @log_density.def_jvp
@@ -36,9 +36,9 @@ def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (covariance, residual, observed), (covariance_change, residual_change, _) = primals, tangents
     with exact_products():
         factor, jitter = factorize(covariance)
-        whitened = solve_rows(factor, residual[None])
-        value = whitened_log_density(factor, whitened[0], observed)
-        alpha = solve_rows(factor, whitened, transpose=True)[0]
+        whitened = solve(factor, residual)
+        value = whitened_log_density(factor, whitened, observed)
+        alpha = solve(factor, whitened, transpose=True)
         change = jnp.zeros_like(value)
         if residual_change is not None:
             change -= alpha @ residual_change

@@ -26,15 +26,13 @@ def cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     )
 
 
-def solve_rows(
-    factor: Float[Array, "n n"], rows: Float[Array, "m n"], transpose: bool
-) -> Float[Array, "m n"]:
-    """L⁻¹b, or L⁻ᵀb, for each row b."""
+def solve(factor: Float[Array, "n n"], right: Array, transpose: bool) -> Array:
+    """L⁻¹B or L⁻ᵀB, for a vector or matrix B."""
     return _dispatch(
         len(factor),
-        _trsm_transposed if transpose else _trsm,
-        lambda b, lower: native_solve_rows(lower, b, transpose),
-        rows,
+        _solve_transposed if transpose else _solve,
+        lambda b, lower: native_solve(lower, b, transpose),
+        right,
         factor,
     )
 
@@ -43,14 +41,16 @@ def inverse(factor: Float[Array, "n n"], after: Array) -> Float[Array, "n n"]:
     """(LLᵀ)⁻¹. Waiting for `after`, the last use of L, lets the result take L's memory."""
 
     def native(lower: Array, _: Array) -> Array:
-        rows = native_solve_rows(lower, jnp.eye(len(lower), dtype=lower.dtype), False)
-        return rows @ rows.T
+        half = native_solve(lower, jnp.eye(len(lower), dtype=lower.dtype), False)
+        return half.T @ half
 
     return _dispatch(len(factor), _potri, native, factor, after)
 
 
-def native_solve_rows(factor: Array, rows: Array, transpose: bool) -> Array:
-    return jax.lax.linalg.triangular_solve(factor, rows, lower=True, transpose_a=not transpose)
+def native_solve(factor: Array, right: Array, transpose: bool) -> Array:
+    return jax.lax.linalg.triangular_solve(
+        factor, right, left_side=True, lower=True, transpose_a=transpose
+    )
 
 
 def _dispatch(
@@ -84,14 +84,14 @@ def _potri(_context: Any, result: Any, _factor: Any, _after: Any) -> None:
     _routine("potri", upper)(upper, overwrite_c=True)
 
 
-def _trsm(_context: Any, result: Any, _rows: Any, factor: Any, transpose: bool = False) -> None:
-    columns, upper = _fortran(result), _fortran(factor)
+def _solve(_context: Any, result: Any, _right: Any, factor: Any, transpose: bool = False) -> None:
+    right, upper = _fortran(result), _fortran(factor)
     trsm, trsv = scipy.linalg.get_blas_funcs(("trsm", "trsv"), (upper,))
-    if columns.shape[1] == 1:
-        trsv(upper, columns[:, 0], trans=not transpose, overwrite_x=True)
+    if right.ndim == 1:
+        trsv(upper, right, trans=not transpose, overwrite_x=True)
     else:
-        trsm(1.0, upper, columns, trans_a=not transpose, overwrite_b=True)
+        trsm(1.0, upper, right, side=1, trans_a=transpose, overwrite_b=True)
 
 
-def _trsm_transposed(context: Any, result: Any, rows: Any, factor: Any) -> None:
-    _trsm(context, result, rows, factor, transpose=True)
+def _solve_transposed(context: Any, result: Any, right: Any, factor: Any) -> None:
+    _solve(context, result, right, factor, transpose=True)

@@ -50,34 +50,28 @@ def _factorize_jvp(primals: tuple[Tiled], tangents: tuple[Tiled]) -> tuple[Any, 
         factor, jitter = factorize(*primals)
         jitter = jax.lax.stop_gradient(jitter)
         _, change = eqx.filter_jvp(lambda m: m.write(m.blank(), jitter), primals, tangents)
-        half = lapack.native_solve_rows(factor, symmetric(change), False)
-        whitened = lapack.native_solve_rows(factor, half.T, False)
+        half = lapack.native_solve(factor, symmetric(change), False)
+        whitened = lapack.native_solve(factor, half.T, False)
         lower = (jnp.tril(whitened) + jnp.tril(whitened, -1)) / 2
         return (factor, jitter), (jnp.tril(factor) @ lower, jnp.zeros_like(jitter))
 
 
-def solve_rows(
-    factor: Square, rows: Float[Array, "m n"], *, transpose: bool = False
-) -> Float[Array, "m n"]:
-    """L⁻¹b, or L⁻ᵀb, for each row b."""
-    return _solve_rows(factor, rows, transpose=transpose)
-
-
 @eqx.filter_custom_jvp
-def _solve_rows(factor: Square, rows: Array, *, transpose: bool) -> Array:
-    return lapack.solve_rows(factor, rows, transpose)
+def solve(factor: Square, right: Array, *, transpose: bool = False) -> Array:
+    """L⁻¹B or L⁻ᵀB, for a vector or matrix B."""
+    return lapack.solve(factor, right, transpose)
 
 
-@_solve_rows.def_jvp
-def _solve_rows_jvp(primals: Any, tangents: Any, *, transpose: bool) -> tuple[Array, Array]:
-    (factor, rows), (factor_change, change) = primals, tangents
+@solve.def_jvp
+def _solve_jvp(primals: Any, tangents: Any, *, transpose: bool = False) -> tuple[Array, Array]:
+    (factor, right), (factor_change, change) = primals, tangents
     with exact_products():
-        solved = _solve_rows(factor, rows, transpose=transpose)
+        solved = solve(factor, right, transpose=transpose)
         if factor_change is not None:
             lower = jnp.tril(factor_change)
-            moved = solved @ (lower if transpose else lower.T)
+            moved = (lower.T if transpose else lower) @ solved
             change = -moved if change is None else change - moved
-        return solved, lapack.native_solve_rows(factor, change, transpose)
+        return solved, lapack.native_solve(factor, change, transpose)
 
 
 @jax.custom_jvp
@@ -91,5 +85,5 @@ def _inverse_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     with exact_products():
         result = inverse(*primals)
         full = symmetric(result)
-        half = lapack.native_solve_rows(primals[0], full @ jnp.tril(tangents[0]), True)
+        half = lapack.native_solve(primals[0], jnp.tril(tangents[0]).T @ full, True)
         return result, -(half + half.T)

@@ -148,7 +148,9 @@ class Bounded(Free):
         super().__init__((self.low + self.high) / 2 if value is None else value, prior, name)
 
     def _check(self, value: np.ndarray, label: str) -> None:
-        if not is_traced(self.low, self.high) and np.any((value <= self.low) | (value >= self.high)):
+        if not is_traced(self.low, self.high) and np.any(
+            (value <= self.low) | (value >= self.high)
+        ):
             raise ValueError(
                 f"{label} must lie strictly between low={self.low} and high={self.high}, "
                 f"but is {value}."

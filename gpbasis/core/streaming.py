@@ -6,36 +6,39 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from gpbasis.core.precision import is_traced
 
 T = TypeVar("T")
 
 
-def chunk_rows(width: int) -> int:
-    """How many rows of `width` numbers make a chunk: a power of two, to limit compilations."""
-    budget = 2**20 if jax.default_backend() == "cpu" else 2**26
-    return 1 << max(9, min(16, (budget // width).bit_length() - 1))
-
-
-def map_rows(function: Callable[[Any], T], rows: Any, chunk: int) -> T:
-    """Apply a compiled, row-wise `function` to all of `rows`, in bounded memory.
-
-    Concrete rows are padded to a power of two, so most new sizes compile nothing.
-    """
-    count = len(rows)
-    if count and not is_traced(rows):
-        size = min(chunk, 1 << (count - 1).bit_length())
-        padded = np.concatenate([rows, np.repeat(rows[-1:], -count % size, axis=0)])
-        first = function(padded[:size])
-        if not is_traced(first):
-            others = [function(padded[i : i + size]) for i in range(size, count, size)]
-            return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], first, *others)
+def map_chunks(function: Callable[[Array], T], rows: Array, width: int) -> T:
+    """A row-wise `function` that needs `width` numbers for each row, in chunks that suit the cache."""
+    budget = 18 if jax.default_backend() == "cpu" else 26
+    count, chunk = len(rows), 1 << max(10, budget - width.bit_length())
     if count <= chunk:
         return function(rows)
     padded = jnp.concatenate([rows, jnp.repeat(rows[-1:], -count % chunk, axis=0)])
-    parts = jax.lax.map(jax.checkpoint(function), padded.reshape(-1, chunk, *rows.shape[1:]))
+    # Recomputing each chunk keeps the memory of a gradient bounded too.
+    recomputed = jax.checkpoint(lambda part: function(part))
+    parts = jax.lax.map(recomputed, padded.reshape(-1, chunk, *rows.shape[1:]))
     return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[:count], parts)
+
+
+def call_in_batches(compiled: Callable[[Any], T], rows: Any) -> T:
+    """Call a row-wise function on batches whose size is a power of two, so few sizes compile."""
+    count = len(rows)
+    if count and not is_traced(rows):
+        # Beyond a few thousand rows, padding wastes at most an eighth of the work.
+        bits = (count - 1).bit_length()
+        size = 1 << min(bits, max(11, bits - 4), 18)
+        padded = np.concatenate([rows, np.repeat(rows[-1:], -count % size, axis=0)])
+        first = compiled(padded[:size])
+        if not is_traced(first):
+            others = [compiled(padded[i : i + size]) for i in range(size, count, size)]
+            return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], first, *others)
+    return compiled(rows)
 
 
 def map_leading(function: Callable[..., T], *arrays: Any) -> T:

@@ -23,7 +23,7 @@ class Band(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        side = 256 if jax.default_backend() == "cpu" else 8192
+        side = 128 if jax.default_backend() == "cpu" else 8192
         return -(-self.count // max(1, side // self.width))
 
     @property

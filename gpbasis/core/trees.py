@@ -66,7 +66,9 @@ def check_ties(tree: Any, label: Callable[[KeyPath], str] = keystr) -> None:
             )
     for name, copies in named.items():
         if len({type(copy) for copy in copies}) > 1:
-            raise ValueError(f"The parameters named {name!r} must be of one type, but are {copies}.")
+            raise ValueError(
+                f"The parameters named {name!r} must be of one type, but are {copies}."
+            )
         stated = [replace(c, prior=None, stride=None) for c in copies if c.raw is not None]
         priors = [copy.prior for copy in copies if copy.prior is not None]
         for group in (stated, priors):
@@ -93,7 +95,9 @@ def tie(tree: T) -> T:
         if isinstance(parameter, Free) and parameter.name is not None:
             leader = leaders.get(parameter.name, parameter)
             prior = parameter.prior if leader.prior is None else leader.prior
-            leaders[parameter.name] = replace(parameter if is_unset(leader) else leader, prior=prior)
+            leaders[parameter.name] = replace(
+                parameter if is_unset(leader) else leader, prior=prior
+            )
     if not leaders:
         return tree
     return map_parameters(lambda p: leaders.get(getattr(p, "name", ""), p), tree)
@@ -178,7 +182,9 @@ def log_prior(tree: Any) -> Any:
                     raise ValueError(f"{keystr(path)} has no value yet. Call gb.initialize first.")
                 raw = jnp.asarray(parameter.raw)
                 density = resolve(parameter.prior, raw.dtype).log_prob(parameter.value)
-                total += (jnp.sum(density) + jnp.sum(parameter._log_jacobian(raw))).astype(raw.dtype)
+                total += (jnp.sum(density) + jnp.sum(parameter._log_jacobian(raw))).astype(
+                    raw.dtype
+                )
         return to_host(total)
 
 

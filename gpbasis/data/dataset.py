@@ -121,7 +121,9 @@ class Dataset(Component):
         used = self.used.copy()
         for output, exact in enumerate((self.exact() & used).T):
             rows, y = np.flatnonzero(exact), values[:, output]
-            _, first, group = np.unique(points[rows], axis=0, return_index=True, return_inverse=True)
+            _, first, group = np.unique(
+                points[rows], axis=0, return_index=True, return_inverse=True
+            )
             originals = rows[first[group.ravel()]]
             rounding = 8 * np.finfo(self.dtype).eps * np.abs(y[rows]).max(initial=0)
             if (clashes := np.flatnonzero(np.abs(y[rows] - y[originals]) > rounding)).size:

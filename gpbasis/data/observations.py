@@ -67,7 +67,9 @@ class Obs(Component):
 
 def _check_shapes(x: tuple[int, ...], y: tuple[int, ...]) -> None:
     if len(x) not in (1, 2) or len(y) not in (1, 2):
-        raise ValueError(f"x must be (n,) or (n, d) and y (n,) or (n, q), but they are {x} and {y}.")
+        raise ValueError(
+            f"x must be (n,) or (n, d) and y (n,) or (n, q), but they are {x} and {y}."
+        )
     if x[0] != y[0]:
         raise ValueError(f"x and y must have one row each per point, but have shapes {x} and {y}.")
     if 0 in x or 0 in y:

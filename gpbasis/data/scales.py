@@ -13,7 +13,6 @@ Flags = Bool[Array, "n k"]
 
 def average(values: Table, observed: Flags) -> Float[Array, " k"]:
     """Column means over the observed entries: exact for a constant column, 0 for an empty one."""
-    observed = jnp.broadcast_to(observed, values.shape)
     values = jnp.where(observed, values, 0)
     anchor = jnp.take_along_axis(values, jnp.argmax(observed, axis=0)[None], axis=0)
     count = jnp.maximum(observed.sum(axis=0), 1).astype(values.dtype)
@@ -22,7 +21,8 @@ def average(values: Table, observed: Flags) -> Float[Array, " k"]:
 
 def spread(deviations: Table, observed: Flags, fallback: Array) -> Float[Array, " k"]:
     """Root mean square of each column. Where that is 0, |fallback|, or else 1."""
-    square = average(deviations**2, observed)
+    count = jnp.maximum(observed.sum(axis=0), 1).astype(deviations.dtype)
+    square = jnp.sum(jnp.where(observed, deviations, 0) ** 2, axis=0) / count
     fallback = jnp.where(fallback == 0, 1, jnp.abs(fallback))
     return jnp.where(square == 0, fallback, jnp.sqrt(jnp.where(square == 0, 1, square)))
 

@@ -8,19 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
 from gpbasis.core.arrays import as_count
 from gpbasis.core.precision import boundary, is_traced, to_host
-from gpbasis.core.trees import keep_originals, tie
+from gpbasis.core.trees import keep_originals, log_prior, tie
 from gpbasis.data.dataset import Data, Dataset
 from gpbasis.inference.descent import Descent, advance
 from gpbasis.inference.lbfgs import LBFGS
 from gpbasis.inference.objective import Objective
 from gpbasis.inference.result import ConvergenceWarning, Fit
-from gpbasis.inference.starts import scan_starts, with_restarts
-from gpbasis.models.base import NOT_FINITE, Model, condition, prepare
+from gpbasis.inference.starts import guessed_starts, scattered
+from gpbasis.models.base import NOT_FINITE, Model, prepare, verified_posterior
+from gpbasis.models.solution import Solution
 
 _DEFAULT_STEPS = 1000
 _SECONDS_BETWEEN_REPORTS = 0.25
@@ -84,34 +85,70 @@ def _fit(
     started = tie(keep_originals((objective.model, objective.dataset), (model, dataset)))
     objective = Objective(*started, objective.origin, objective.stride, objective.reach)
 
+    guesses = len(descents.step) - restarts
     if is_traced(objective, descents):
-        descents = jax.lax.map(lambda d: advance(objective, d, steps, optimizer), descents)
-        best = _member(descents, jnp.argmin(descents.best.loss))
+        best = _search_traced(objective, descents, guesses, steps, optimizer)
         status = best.converged, best.step, best.history[:steps]
     else:
-        finished = [
-            _run(objective, _member(descents, index), steps, optimizer, progress)
-            for index in range(len(descents.step))
-        ]
-        best = min(finished, key=lambda descent: descent.best.loss)
-        if steps and not np.isfinite(best.best.loss):
-            raise ValueError(
-                f"The evidence of {objective.model!r} or its gradient is not finite at the start. "
-                f"{NOT_FINITE} A kernel of your own must also have a gradient where x = x2, which "
-                "a square root of the distance lacks: subclass a Matérn kernel instead."
-            )
+        best = _search(objective, descents, guesses, steps, optimizer, progress)
         status = bool(best.converged), int(best.step), best.history[: best.step]
-    model, dataset = objective.at(best.best.z)
-    return Fit(condition(dataset, model), *status)
+    _, solution = _solve(objective, best.best.z)
+    return Fit(verified_posterior(*objective.at(best.best.z), solution), *status)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _begin(
     model: Model, dataset: Dataset, key: Any, optimizer: Any, restarts: int, capacity: int
 ) -> tuple[Objective, Descent]:
-    objective, ranked = scan_starts(model, dataset)
-    starts = with_restarts(ranked, restarts, key)
+    """A descent that has yet to move for each guess, and then for each restart."""
+    objective, guessed = guessed_starts(model, dataset)
+    starts = jnp.concatenate([guessed, scattered(guessed, restarts, key)])
     return objective, jax.vmap(lambda z: Descent.at(z, optimizer, key, capacity))(starts)
+
+
+@jax.jit
+def _solve(objective: Objective, z: Array) -> tuple[Array, Solution]:
+    """The loss, made infinite if it is NaN, and the solution. The scan and the end of a fit
+    share this one compilation."""
+    model, dataset = objective.at(z)
+    solution = model._solve(dataset)
+    loss = -solution.log_evidence - log_prior((model, dataset))
+    return jnp.where(jnp.isnan(loss), jnp.inf, loss), solution
+
+
+def _search_traced(
+    objective: Objective, descents: Descent, guesses: int, steps: int, optimizer: Any
+) -> Descent:
+    losses = jax.lax.map(lambda z: _solve(objective, z)[0], descents.z[:guesses])
+    chosen = jnp.append(jnp.argmin(losses), jnp.arange(guesses, len(descents.step)))
+    starts = _member(jax.tree.map(jnp.asarray, descents), chosen)
+    ends = jax.lax.map(lambda start: advance(objective, start, steps, optimizer), starts)
+    return _member(ends, jnp.argmin(ends.best.loss))
+
+
+def _search(
+    objective: Objective,
+    descents: Descent,
+    guesses: int,
+    steps: int,
+    optimizer: Any,
+    progress: bool | None,
+) -> Descent:
+    """`_search_traced` in Python, which can report progress and raise."""
+    on_device = jax.device_put(objective)
+    losses = [float(_solve(on_device, z)[0]) for z in descents.z[:guesses]]
+    chosen = [np.argmin(losses), *range(guesses, len(descents.step))]
+    ends = [_run(on_device, _member(descents, i), steps, optimizer, progress) for i in chosen]
+    best = min(ends, key=lambda descent: descent.best.loss)
+    if steps and not np.isfinite(best.best.loss):
+        if not np.isfinite(min(losses)):
+            raise ValueError(f"The evidence of {objective.model!r} is not finite. {NOT_FINITE}")
+        raise ValueError(
+            f"The gradient for {objective.model!r} is not finite. A kernel of your own needs a "
+            "gradient where x = x2, which the square root of a distance lacks: take the root of "
+            "jnp.maximum(r2, 1e-30)."
+        )
+    return best
 
 
 def _member(descents: Descent, index: Any) -> Descent:
@@ -130,7 +167,9 @@ def _run(
     # The first burst compiles, which says nothing about how long the fit will take.
     descent, length = burst(0), 1
     delay = _SECONDS_BEFORE_PROGRESS if progress is None else 0
-    with tqdm(desc="fit", unit=" steps", delay=delay, disable=progress is False, leave=False) as bar:
+    with tqdm(
+        desc="fit", unit=" steps", delay=delay, disable=progress is False, leave=False
+    ) as bar:
         while not descent.finished and descent.step < steps:
             began, before = time.perf_counter(), int(descent.step)
             descent = burst(length)

@@ -60,7 +60,9 @@ class Objective(eqx.Module):
 
         pairs = zip(*map(nodes, partition((model, dataset))), strict=True)
         frames = [frame(node, frozen) for node, frozen in pairs if jax.tree.leaves(node)]
-        return cls(model, dataset, *(_join([f[i] for f in frames], dataset.dtype) for i in range(3)))
+        return cls(
+            model, dataset, *(_join([f[i] for f in frames], dataset.dtype) for i in range(3))
+        )
 
     def coordinates(self, raw: Vector) -> Vector:
         return (raw - self.origin) / self.stride
@@ -70,7 +72,9 @@ class Objective(eqx.Module):
         trainable, rest = partition((self.model, self.dataset))
         leaves, structure = jax.tree.flatten(trainable)
         ends = np.cumsum([leaf.size for leaf in leaves])
-        pieces = [raw[e - leaf.size : e].reshape(leaf.shape) for e, leaf in zip(ends, leaves, strict=True)]
+        pieces = [
+            raw[e - leaf.size : e].reshape(leaf.shape) for e, leaf in zip(ends, leaves, strict=True)
+        ]
         return tie(eqx.combine(jax.tree.unflatten(structure, pieces), rest))
 
     def __call__(self, z: Vector, key: PRNGKeyArray | None = None) -> Float[Array, ""]:

@@ -53,6 +53,8 @@ class Kernel(Component):
 
     dims: Any = eqx.field(static=True, default=None, kw_only=True, converter=as_dims)
 
+    # How many derivatives the kernel's functions have.
+    smoothness: ClassVar[float] = math.inf
     # Fields that hold one value for all inputs, or one for each.
     _per_input: ClassVar[tuple[str, ...]] = ()
 

@@ -10,10 +10,15 @@ from gpbasis.core.linalg import exact_products
 
 
 def squared_distances(
-    X: Float[Array, "n d"], X2: Float[Array, "m d"], lengthscale: Array
+    X: Float[Array, "n d"], X2: Float[Array, "m d"], lengthscale: Array, *, smooth: bool
 ) -> Float[Array, "n m"]:
-    """Σₖ ((xₖ − x′ₖ) / lₖ)², from differences, so that a far origin costs no digits."""
-    return _squared_distances(X, X2, jnp.broadcast_to(1 / lengthscale, X.shape[1:]))
+    """Σₖ ((xₖ − x′ₖ) / lₖ)², from differences, so that a far origin costs no digits.
+
+    `smooth` promises that the caller's slope in r² is bounded, which allows a faster derivative.
+    """
+    rate = jnp.broadcast_to(1 / lengthscale, X.shape[1:])
+    by_products = smooth and X.dtype == jnp.float64 and len(rate) > 2
+    return _squared_distances(X, X2, rate, by_products=by_products)
 
 
 def _differences(X: Array, X2: Array, rate: Array) -> Float[Array, "n d m"]:
@@ -22,14 +27,14 @@ def _differences(X: Array, X2: Array, rate: Array) -> Float[Array, "n d m"]:
 
 
 @eqx.filter_custom_jvp
-def _squared_distances(X: Array, X2: Array, rate: Array) -> Array:
+def _squared_distances(X: Array, X2: Array, rate: Array, *, by_products: bool) -> Array:
     return jnp.sum(_differences(X, X2, rate) ** 2, axis=1)
 
 
 @_squared_distances.def_jvp
-def _squared_distances_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _squared_distances_jvp(primals: Any, tangents: Any, *, by_products: bool) -> tuple[Array, Array]:
     (X, X2, rate), (X_change, X2_change, rate_change) = primals, tangents
-    squares = _squared_distances(X, X2, rate)
+    squares = _squared_distances(X, X2, rate, by_products=by_products)
     differences = _differences(X, X2, rate)
     change = jnp.zeros_like(squares)
     if X_change is not None:
@@ -38,7 +43,7 @@ def _squared_distances_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         change -= jnp.sum(differences * (X2_change * rate[None]).T[None], axis=1)
     if rate_change is not None:
         stretch = rate_change / rate
-        if X.dtype == jnp.float64 and len(rate) > 2:
+        if by_products:
             change += _stretched_by_products(X, X2, rate, stretch, squares)
         else:
             change += jnp.sum(differences**2 * stretch[None, :, None], axis=1)
@@ -56,6 +61,6 @@ def _stretched_by_products(
             [-2 * a * stretch[None], (a**2 @ stretch)[:, None], jnp.tile(stretch, (len(a), 1))], 1
         )
         total = left @ jnp.concatenate([b, jnp.ones((len(b), 1)), b**2], axis=1).T
-    # For coincident points the product leaves only rounding, which a rough kernel would amplify.
+    # For coincident points the product leaves only rounding, which grows as lengthscales shrink.
     rounding = 16 * jnp.finfo(a.dtype).eps * jnp.sum(a**2, axis=1, keepdims=True)
     return jnp.where(squares > rounding, total, 0)

@@ -36,7 +36,12 @@ class Periodic(Kernel):
     _per_input: ClassVar[tuple[str, ...]] = ("lengthscale", "period")
 
     def __init__(
-        self, lengthscale: Any = None, amplitude: Any = None, period: Any = None, *, dims: Any = None
+        self,
+        lengthscale: Any = None,
+        amplitude: Any = None,
+        period: Any = None,
+        *,
+        dims: Any = None,
     ) -> None:
         self.lengthscale = as_positive(lengthscale, "Periodic's lengthscale")
         self.amplitude = as_positive_scalar(amplitude, "Periodic's amplitude")
@@ -50,19 +55,21 @@ class Periodic(Kernel):
     def _block(self, X: Points, X2: Points) -> Block:
         # On a circle the squared chord is 4 sin²: one sine for each point, not for each pair.
         origin = jax.lax.stop_gradient(X2[:1])
-        period, radius = (jnp.broadcast_to(a, origin.shape) for a in (self.period, self.lengthscale))
+        period, radius = (
+            jnp.broadcast_to(a, origin.shape) for a in (self.period, self.lengthscale)
+        )
 
         def on_circle(points: Points) -> Array:
             angle = 2 * jnp.pi * (points - origin) / period
             return jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], axis=1)
 
-        chords = squared_distances(on_circle(X), on_circle(X2), jnp.tile(radius[0], 2))
+        chords = squared_distances(on_circle(X), on_circle(X2), jnp.tile(radius[0], 2), smooth=True)
         return self.amplitude**2 * jnp.exp(-chords / 2)
 
     def _with_starts(self, scales: Scales) -> Self:
         spread, period = scales.spread(), self.period
         if is_unset(period):
-            period = start(period, _likely_periods(scales)[:, scales.guess.period_rank])
+            period = start(period, _likely_periods(scales)[:, jnp.int32(scales.guess.period_rank)])
         if isinstance(period, Positive):
             # A change of period adds up over the cycles that the data span.
             cycles = jnp.broadcast_to(spread / period.value, spread.shape)

@@ -41,7 +41,12 @@ class _DotProduct(Kernel):
     _per_input: ClassVar[tuple[str, ...]] = ("lengthscale", "center")
 
     def __init__(
-        self, amplitude: Any = None, *, lengthscale: Any = None, center: Any = None, dims: Any = None
+        self,
+        amplitude: Any = None,
+        *,
+        lengthscale: Any = None,
+        center: Any = None,
+        dims: Any = None,
     ) -> None:
         name = type(self).__name__
         self.amplitude = as_positive_scalar(amplitude, f"{name}'s amplitude")
@@ -118,7 +123,9 @@ class Polynomial(_DotProduct):
         self.degree = as_count(degree, "Polynomial's degree", least=1)
         homogeneous = isinstance(offset, int | float) and offset == 0
         self.offset = (
-            as_finite(0, "offset") if homogeneous else as_positive_scalar(offset, "Polynomial's offset")
+            as_finite(0, "offset")
+            if homogeneous
+            else as_positive_scalar(offset, "Polynomial's offset")
         )
 
     def __call__(self, x: Any, x2: Any) -> Any:

@@ -42,7 +42,8 @@ class Stationary(Kernel):
         return self.amplitude**2 * self.profile(jnp.sum(((x - x2) / self.lengthscale) ** 2))
 
     def _block(self, X: Points, X2: Points) -> Block:
-        return self.amplitude**2 * self.profile(squared_distances(X, X2, self.lengthscale))
+        r2 = squared_distances(X, X2, self.lengthscale, smooth=self.smoothness > 0)
+        return self.amplitude**2 * self.profile(r2)
 
 
 class RBF(Stationary):
@@ -74,35 +75,33 @@ class RationalQuadratic(Stationary):
 class _Matern(Stationary):
     """The Matérn kernel of ν = smoothness + ½ (Rasmussen and Williams, 4.16)."""
 
-    smoothness: ClassVar[int]
-
     def profile(self, r2: Array) -> Array:
-        order = self.smoothness
+        order = int(self.smoothness)
         return _matern(order, (2 * order + 1) * r2) * (1 / _bessel_coefficients(order)[0])
 
 
 class Matern12(_Matern):
     """amplitude² · exp(−r), for functions that are continuous but have no derivative."""
 
-    smoothness: ClassVar[int] = 0
+    smoothness: ClassVar[float] = 0
 
 
 class Matern32(_Matern):
     """amplitude² · (1 + s) exp(−s) with s = √3 r, for functions with one derivative."""
 
-    smoothness: ClassVar[int] = 1
+    smoothness: ClassVar[float] = 1
 
 
 class Matern52(_Matern):
     """amplitude² · (1 + s + s²/3) exp(−s) with s = √5 r, for functions with two derivatives."""
 
-    smoothness: ClassVar[int] = 2
+    smoothness: ClassVar[float] = 2
 
 
 class Matern72(_Matern):
     """amplitude² · (1 + s + 2s²/5 + s³/15) exp(−s) with s = √7 r: three derivatives."""
 
-    smoothness: ClassVar[int] = 3
+    smoothness: ClassVar[float] = 3
 
 
 def _bessel_coefficients(degree: int) -> list[int]:

@@ -36,7 +36,7 @@ class Model(Component):
 
     def condition(self, data: Data) -> Posterior:
         """The posterior given the data, with nothing fitted."""
-        return condition(prepare(self, data), self)
+        return _condition(prepare(self, data), self)
 
     @abc.abstractmethod
     def _check(self, dataset: Dataset) -> None:
@@ -124,9 +124,12 @@ def _solve(dataset: Dataset, model: Model) -> tuple[Any, Solution]:
 
 
 @boundary
-def condition(dataset: Dataset, model: Model) -> Posterior:
+def _condition(dataset: Dataset, model: Model) -> Posterior:
     started, solution = _solve(dataset, model)
-    model, dataset = tie(keep_originals(started, (model, dataset)))
+    return verified_posterior(*tie(keep_originals(started, (model, dataset))), solution)
+
+
+def verified_posterior(model: Model, dataset: Dataset, solution: Solution) -> Posterior:
     if not is_traced(solution):
         if not np.isfinite(np.asarray(solution.log_evidence)):
             raise ValueError(f"{model!r} cannot be conditioned on these data. {NOT_FINITE}")

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from gpbasis.core.component import replace
 from gpbasis.core.gaussian import log_density, whitened_log_density
-from gpbasis.core.linalg import factorize, inverse, solve_rows, symmetric
+from gpbasis.core.linalg import factorize, inverse, solve, symmetric
 from gpbasis.core.memory import require_memory
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.tiled import Band, Panel, Tiled
@@ -50,13 +50,19 @@ class GP(Process):
         scale = self._output_scales(points.dtype)[None]
         residual = jnp.where(observed, values - self._mean_at(points), 0) / scale
         log_jacobian = -jnp.sum(jnp.where(observed, jnp.log(scale), 0))
-        return points, log_jacobian, (residual.T, (dataset.noise_variance() / scale**2).T, observed.T)
+        return (
+            points,
+            log_jacobian,
+            (residual.T, (dataset.noise_variance() / scale**2).T, observed.T),
+        )
 
     def _log_evidence(self, dataset: Dataset) -> Float[Array, ""]:
         points, log_jacobian, outputs = self._per_output(dataset)
 
         def evidence(residual: Array, noise: Array, observed: Array) -> Array:
-            return log_density(_covariance(self.kernel, points, noise, observed), residual, observed)
+            return log_density(
+                _covariance(self.kernel, points, noise, observed), residual, observed
+            )
 
         return log_jacobian + jnp.sum(map_leading(evidence, *outputs))
 
@@ -64,17 +70,17 @@ class GP(Process):
         plain, dataset = resolve((self, dataset), dataset.dtype)
         points, log_jacobian, outputs = plain._per_output(dataset)
 
-        def solve(residual: Array, noise: Array, observed: Array) -> tuple[Array, ...]:
+        def solve_output(residual: Array, noise: Array, observed: Array) -> tuple[Array, ...]:
             covariance = _covariance(plain.kernel, points, noise, observed)
             factor, jitter = factorize(covariance)
-            whitened = solve_rows(factor, residual[None])
-            weights = solve_rows(factor, whitened, transpose=True)[0]
-            evidence = whitened_log_density(factor, whitened[0], observed)
+            whitened = solve(factor, residual)
+            weights = solve(factor, whitened, transpose=True)
+            evidence = whitened_log_density(factor, whitened, observed)
             slack = (covariance.jittered_diagonal(jitter) - covariance.diagonal) * weights
             misfit = jnp.abs(slack) / jnp.maximum(jnp.max(jnp.abs(residual)), 1e-30)
-            return factor, weights, misfit, jitter, evidence
+            return factor, whitened, weights, misfit, jitter, evidence
 
-        *solved, evidence = map_leading(solve, *outputs)
+        *solved, evidence = map_leading(solve_output, *outputs)
         return ExactSolution(self, points, outputs[2], *solved, log_jacobian + jnp.sum(evidence))
 
 
@@ -91,12 +97,13 @@ def _covariance(kernel: Kernel, points: Points, noise: Array, observed: Array) -
 
 
 class ExactSolution(Solution):
-    """For each output, L with LLᵀ = K + noise, and the weights (K + noise)⁻¹ (y − mean)."""
+    """For each output: L with LLᵀ = K + noise, L⁻¹r for r = y − mean, and the weights L⁻ᵀL⁻¹r."""
 
     prior: GP
     points: Float[Array, "n d"]
     observed: Bool[Array, "q n"]
     factor: Float[Array, "q n n"]
+    whitened_residual: Float[Array, "q n"]
     weights: Float[Array, "q n"]
     # How far jitter moved the fit from each row, as a fraction of the largest residual.
     misfit: Float[Array, "q n"]
@@ -111,33 +118,33 @@ class ExactSolution(Solution):
         prior = resolve(self.prior, self.points.dtype)
         return prior, prior._output_scales(self.points.dtype)
 
-    def _mean_from(self, points: Points, cross_covariance: Array) -> PerOutput:
-        prior, scale = self._plain()
-        return prior._mean_at(points) + cross_covariance @ (scale[:, None] * self.weights).T
-
-    def _whiten(self, cross_covariance: Array) -> Float[Array, "q m n"]:
+    def _whiten(self, cross_covariance: Array) -> Float[Array, "q n m"]:
         def whiten(factor: Array, observed: Array) -> Array:
-            return solve_rows(factor, jnp.where(observed[None], cross_covariance, 0))
+            return solve(factor, jnp.where(observed[:, None], cross_covariance, 0))
 
         return map_leading(whiten, self.factor, self.observed)
 
     def mean(self, points: Points) -> PerOutput:
-        return self._mean_from(points, block(self._plain()[0].kernel, points, self.points))
+        prior, scale = self._plain()
+        shift = self.weights @ block(prior.kernel, self.points, points)
+        return prior._mean_at(points) + shift.T * scale[None]
 
     def marginals(self, points: Points) -> tuple[PerOutput, PerOutput]:
         prior, scale = self._plain()
-        cross_covariance = block(prior.kernel, points, self.points)
-        explained = jnp.sum(self._whiten(cross_covariance) ** 2, axis=-1).T
+        # Taking the mean from here too lets the solve overwrite the cross-covariance.
+        whitened = self._whiten(block(prior.kernel, self.points, points))
+        shift = jnp.einsum("qn,qnm->mq", self.whitened_residual, whitened)
+        explained = jnp.einsum("qnm,qnm->mq", whitened, whitened)
         variance = jnp.maximum(diagonal(prior.kernel, points)[:, None] - explained, 0)
-        return self._mean_from(points, cross_covariance), variance * scale[None] ** 2
+        return prior._mean_at(points) + shift * scale[None], variance * scale[None] ** 2
 
     def joint(self, points: Points) -> tuple[Array, Array]:
         prior, scale = self._plain()
-        whitened = self._whiten(block(prior.kernel, points, self.points))
+        whitened = self._whiten(block(prior.kernel, self.points, points))
         before = block(prior.kernel, points, points)
 
         def remaining(whitened: Array) -> Array:
-            after = symmetric(before - whitened @ whitened.T)
+            after = symmetric(before - whitened.T @ whitened)
             return jnp.where(jnp.eye(len(points), dtype=bool), jnp.maximum(after, 0), after)
 
         covariance = map_leading(remaining, whitened) * scale[:, None, None] ** 2

@@ -16,7 +16,7 @@ from gpbasis.core.component import replace
 from gpbasis.core.linalg import factorize
 from gpbasis.core.memory import require_memory
 from gpbasis.core.precision import boundary, is_traced
-from gpbasis.core.streaming import chunk_rows, map_leading, map_rows
+from gpbasis.core.streaming import call_in_batches, map_chunks, map_leading
 from gpbasis.core.tiled import Tiled
 from gpbasis.core.trees import resolve, same
 from gpbasis.data.dataset import Data, Dataset
@@ -142,13 +142,15 @@ class Posterior:
     def _stream(self, function: Any, x: Any) -> Any:
         points, single = as_queries(x, self._dataset.inputs, self.dtype)
         shape = (() if single else (len(points),)) + self._dataset.outputs
-        results = map_rows(function, points, chunk_rows(self._solution.width))
+        results = call_in_batches(function, points)
         return jax.tree.map(lambda result: result.reshape(shape)[()], results)
 
     def _data_noise(self, request: str) -> Any:
         first, *others = blocks = self._dataset.blocks
         if any(is_per_row(block.noise, block.y.shape) for block in blocks):
-            raise ValueError(f"{request} needs one noise level, but it is per row. State the noise.")
+            raise ValueError(
+                f"{request} needs one noise level, but it is per row. State the noise."
+            )
         if not all(same(first.noise, other.noise) for other in others):
             raise ValueError(f"{request} is ambiguous: the blocks' noises differ. State the noise.")
         return first.noise
@@ -170,12 +172,12 @@ class Posterior:
 
 @jax.jit
 def _mean(solution: Solution, points: Array) -> Array:
-    return solution.mean(points)
+    return map_chunks(solution.mean, points, solution.width)
 
 
 @jax.jit
 def _marginals(solution: Solution, noise: Any, points: Array) -> Prediction:
-    mean, variance = solution.marginals(points)
+    mean, variance = map_chunks(solution.marginals, points, solution.width)
     if noise is not None:
         everywhere = jnp.ones(mean.shape, bool)
         variance += noise_variance(resolve(noise, points.dtype), points, everywhere)

@@ -60,8 +60,9 @@ class Process(Model):
 
         residual = values - mean_at(resolve(mean, dataset.dtype), points, outputs)
         residual = jnp.where(observed, residual, 0)
-        size = spread(residual, observed, level)
-        variation = spread(residual - average(residual, observed)[None], observed, size)
+        size = variation if self.mean is None else spread(residual, observed, level)
+        if callable(mean):
+            variation = spread(residual - average(residual, observed)[None], observed, size)
 
         output_scale = self.output_scale
         if outputs > 1 and output_scale is None:

@@ -1,0 +1,9 @@
+"""Each job in each library: a function that sets the job up and returns the call to time.
+
+`evidence` gives the log evidence and its sorted gradient in the logarithms of lengthscales and
+standard deviations. `predict` gives the latent mean and variance. `fit` gives the log evidence.
+"""
+
+from collections.abc import Callable
+
+Call = Callable[[], tuple]

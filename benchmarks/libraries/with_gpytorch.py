@@ -1,0 +1,72 @@
+import functools
+import operator
+
+import gpytorch
+import numpy as np
+import torch
+from cases import Case
+from gpytorch import kernels
+
+from libraries import Call
+
+torch.set_default_dtype(torch.float64)
+
+KERNELS = {
+    "RBF": kernels.RBFKernel,
+    "Matern32": functools.partial(kernels.MaternKernel, nu=1.5),
+    "Matern52": functools.partial(kernels.MaternKernel, nu=2.5),
+}
+ALWAYS_CHOLESKY = gpytorch.settings.max_cholesky_size(10**9)
+
+
+def _logarithmic(power: int) -> gpytorch.constraints.Positive:
+    return gpytorch.constraints.Positive(
+        transform=lambda raw: torch.exp(power * raw), inv_transform=lambda v: torch.log(v) / power
+    )
+
+
+class Model(gpytorch.models.ExactGP):
+    def __init__(self, case: Case) -> None:
+        likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=_logarithmic(2))
+        likelihood.noise = case.noise**2
+        super().__init__(*map(torch.tensor, case.xy), likelihood)
+
+        def factor(name: str, i: int, j: int) -> kernels.Kernel:
+            kernel = KERNELS[name](ard_num_dims=case.d, lengthscale_constraint=_logarithmic(1))
+            kernel.lengthscale = torch.tensor(case.lengthscale(i, j))
+            return kernel
+
+        terms = []
+        for i, term in enumerate(case.terms):
+            product = functools.reduce(operator.mul, (factor(n, i, j) for j, n in enumerate(term)))
+            terms.append(kernels.ScaleKernel(product, outputscale_constraint=_logarithmic(2)))
+            terms[-1].outputscale = case.amplitude**2
+        self.kernel = functools.reduce(operator.add, terms)
+
+    def forward(self, x: torch.Tensor) -> gpytorch.distributions.MultivariateNormal:
+        return gpytorch.distributions.MultivariateNormal(torch.zeros(len(x)), self.kernel(x))
+
+
+def evidence(case: Case) -> Call:
+    model = Model(case)
+    per_row = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+
+    def call() -> tuple:
+        with ALWAYS_CHOLESKY:
+            value = case.n * per_row(model(*model.train_inputs), model.train_targets)
+            gradient = torch.autograd.grad(value, list(model.parameters()))
+        return value.item(), np.sort(np.hstack([part.numpy().ravel() for part in gradient]))
+
+    return call
+
+
+def predict(case: Case) -> Call:
+    model, chunks = Model(case).eval(), torch.tensor(case.query_points).chunk(50)
+
+    def call() -> tuple:
+        # With a Cholesky factor, fast_pred_var caches its inverse and is exact.
+        with ALWAYS_CHOLESKY, torch.no_grad(), gpytorch.settings.fast_pred_var():
+            parts = (model(chunk) for chunk in chunks)
+            return tuple(np.hstack([(part.mean.numpy(), part.variance.numpy()) for part in parts]))
+
+    return call

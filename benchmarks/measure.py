@@ -1,0 +1,44 @@
+"""Time one case in one library. `run.py` starts this in a new process, in that library's
+environment."""
+
+import importlib
+import pickle
+import resource
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from cases import CASES
+
+SECONDS_OF_REPEATS = 3.0
+
+
+def measure(library: str, index: int, data: Path) -> dict | None:
+    case = CASES[index]
+    module = importlib.import_module(f"libraries.with_{library.lower().replace('-', '_')}")
+    if not hasattr(module, case.job):
+        return None
+    set_up = getattr(module, case.job)
+    call = set_up(*case.read(data)) if case.source else set_up(case)
+
+    def timed() -> tuple[float, tuple]:
+        began = time.perf_counter()
+        result = call()
+        return time.perf_counter() - began, result
+
+    first, result = timed()
+    later = [timed()[0]]
+    while sum(later) < SECONDS_OF_REPEATS:
+        later.append(timed()[0])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak *= 1 if sys.platform == "darwin" else 1024
+    # Plain lists load under any version of NumPy.
+    result = [np.ravel(part).tolist() for part in result]
+    return {"first": first, "later": statistics.median(later), "peak": peak, "result": result}
+
+
+if __name__ == "__main__":
+    library, index, data, output = sys.argv[1:]
+    Path(output).write_bytes(pickle.dumps(measure(library, int(index), Path(data))))

@@ -1,0 +1,96 @@
+"""Time gpbasis beside its peers, each in a process and an environment of its own."""
+
+import argparse
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from environments import ENVIRONMENT_OF, HERE, interpreter
+
+# These settings slow NumPy's BLAS, which would flatter gpbasis.
+UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+AGREEMENT = 1e-6
+
+
+def measure(library: str, index: int, options: argparse.Namespace) -> dict | None:
+    variables = {name: value for name, value in os.environ.items() if name not in UNSET}
+    python = interpreter(library, options.jax_python)
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder) / "result"
+        command = [python, HERE / "measure.py", library, str(index), options.data or ".", output]
+        subprocess.run(command, env=variables, check=True)
+        return pickle.loads(output.read_bytes())
+
+
+def disagreement(job: str, ours: list[list], theirs: list[list]) -> str | None:
+    if job == "fit":
+        # Fits may end at different optima. Ours must be as good as the peer's.
+        ours_value, their_value = ours[0][0], theirs[0][0]
+        return None if ours_value > their_value - 0.05 else f"{ours_value} < {their_value}"
+    for a, b in zip(ours, theirs, strict=True):
+        error = max(abs(u - v) for u, v in zip(a, b, strict=True)) / max(map(abs, a))
+        if not error <= AGREEMENT:
+            return f"relative difference {error:.1e}"
+    return None
+
+
+def ratio(ours: dict, peers: dict[str, dict], which: str, target: float | None) -> str:
+    name = min(peers, key=lambda peer: peers[peer][which])
+    value = peers[name][which] / ours[which]
+    goal = "" if target is None else f" (target {target:g}×{', missed' if value < target else ''})"
+    return f"{value:.1f}× {name}{goal}"
+
+
+def report(case: Any, results: dict[str, dict]) -> str:
+    ours = results["gpbasis"]
+    peers = {name: result for name, result in results.items() if name != "gpbasis"}
+    times = ", ".join(f"{name} {1e3 * peer['later']:,.1f}" for name, peer in peers.items())
+    cells = [case.label, f"{1e3 * ours['later']:,.1f}", times]
+    cells.append(ratio(ours, peers, "later", case.target) if peers else "")
+    first = f"{ours['first']:.2f}"
+    if case.job == "fit" and peers:
+        first += " (" + ", ".join(f"{n} {peer['first']:.2f}" for n, peer in peers.items()) + ")"
+        first += ": " + ratio(ours, peers, "first", case.first_call_target)
+    return "| " + " | ".join([*cells, first, f"{ours['peak'] / 1e9:.2f}"]) + " |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="run the rows that match this")
+    parser.add_argument("--peers", nargs="*", default=list(ENVIRONMENT_OF)[1:])
+    parser.add_argument("--data", help="a folder with the UCI sets, for the whole fits")
+    default_python = sys.executable if sys.version_info >= (3, 12) else "python3.12"
+    parser.add_argument("--jax-python", default=default_python, help="Python 3.12 or later")
+    options = parser.parse_args()
+
+    for library in ["gpbasis", *options.peers]:
+        interpreter(library, options.jax_python)
+    ours = interpreter("gpbasis", options.jax_python)
+    if Path(sys.prefix) != ours.parents[1]:
+        # The cases need NumPy, which a fresh machine has only in the environments.
+        sys.exit(subprocess.run([ours, *sys.argv], check=False).returncode)
+
+    from cases import CASES
+
+    print("| Job | gpbasis, ms | Peers, ms | Against the fastest | First call, s | Peak, GB |")
+    print("|---|--:|---|---|---|--:|")
+    failures = []
+    for index, case in enumerate(CASES):
+        if not re.search(options.pattern, case.label) or (case.source and not options.data):
+            continue
+        libraries = ["gpbasis", *(options.peers if case.target else [])]
+        results = {name: result for name in libraries if (result := measure(name, index, options))}
+        for name, result in results.items():
+            if fault := disagreement(case.job, results["gpbasis"]["result"], result["result"]):
+                failures.append(f"{case.label}: {name} disagrees, {fault}")
+        print(report(case, results), flush=True)
+    sys.exit("\n".join(failures) or None)
+
+
+if __name__ == "__main__":
+    main()
