@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 import gpbasis as gb
 from gpbasis import kernels
 
-FIELDS = {name: ("lengthscale", "amplitude") for name in ["RBF", "Linear", *dense.MATERN_NU]} | {
+FIELDS = dict.fromkeys(["RBF", "Linear", *dense.MATERN_NU], ("lengthscale", "amplitude")) | {
     "RationalQuadratic": ("lengthscale", "amplitude", "alpha"),
     "Periodic": ("lengthscale", "amplitude", "period"),
     "Polynomial": ("lengthscale", "amplitude", "offset"),

@@ -33,7 +33,7 @@ def as_real(values: Any, name: str) -> Any:
         raise TypeError(f"{name} must be real, but is complex.")
     array = np.array(array, dtype=FLOAT32 if _is_narrow(array.dtype) else FLOAT64, order="C")
     if np.ma.is_masked(values):
-        array[np.ma.getmaskarray(values)] = np.nan
+        array[np.ma.getmaskarray(np.ma.asanyarray(values))] = np.nan
     return array
 
 

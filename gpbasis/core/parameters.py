@@ -109,6 +109,8 @@ class Positive(Free):
     Positive(2, name='wavenumber')
     """
 
+    __init__ = Free.__init__
+
     def _check(self, value: np.ndarray, label: str) -> None:
         require_positive(value, label)
 
@@ -124,6 +126,8 @@ class Positive(Free):
 
 class Real(Free):
     """A value of either sign. `None` starts it from the data."""
+
+    __init__ = Free.__init__
 
     def _to_raw(self, value: Any) -> Any:
         return value

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def map_chunks(function: Callable[[Array], T], rows: Array, width: int) -> T:
-    """A row-wise `function` that needs `width` numbers for each row, in chunks that suit the cache."""
+    """Apply a row-wise `function`, which holds `width` numbers a row, in cache-sized chunks."""
     budget = 18 if jax.default_backend() == "cpu" else 26
     count, chunk = len(rows), 1 << max(10, budget - width.bit_length())
     if count <= chunk:

@@ -15,24 +15,24 @@ from jaxtyping import Array, Float
 
 
 class Band(NamedTuple):
-    """A run of the matrix's rows: `count` points with `width` rows each, from row `offset`."""
+    """A run of the matrix's rows: `points` points with `width` rows each, from row `offset`."""
 
     offset: int
-    count: int
+    points: int
     width: int = 1
 
     @property
     def tiles(self) -> int:
         side = 128 if jax.default_backend() == "cpu" else 8192
-        return -(-self.count // max(1, side // self.width))
+        return -(-self.points // max(1, side // self.width))
 
     @property
     def points_per_tile(self) -> int:
-        return -(-self.count // self.tiles)
+        return -(-self.points // self.tiles)
 
     def first_point(self, tile: Any) -> Any:
         """The last tile slides back over its neighbour, so that all have one shape."""
-        return jnp.minimum(tile * self.points_per_tile, self.count - self.points_per_tile)
+        return jnp.minimum(tile * self.points_per_tile, self.points - self.points_per_tile)
 
     def first_row(self, tile: Any) -> Any:
         return self.offset + self.first_point(tile) * self.width

@@ -108,10 +108,10 @@ def _once(tree: T) -> T:
     seen = set()
 
     def keep_first(parameter: Parameter) -> Parameter:
-        name = getattr(parameter, "name", None)
+        name = getattr(parameter, "name", None) or ""
         if name in seen:
             return Tied(name)
-        if name is not None:
+        if name:
             seen.add(name)
         return parameter
 

@@ -135,7 +135,7 @@ class Dataset(Component):
             used[rows[rows != originals], output] = False
         return replace(self, used=used)
 
-    def name_rows(self, stacked_rows: Sequence[int]) -> str:
+    def name_rows(self, stacked_rows: Sequence[Any]) -> str:
         if len(self.blocks) == 1:
             return f"row{'s' * (len(stacked_rows) > 1)} {' and '.join(map(str, stacked_rows))}"
         starts = np.concatenate([[0], self._ends()])

@@ -95,7 +95,7 @@ def _observed(mask: Any, x: Any, y: Any, shape: tuple[int, ...]) -> Any:
     return namespace(mask).logical_and(mask != 0, observed)
 
 
-def _check_finite(values: Any, observed: np.ndarray, name: str) -> None:
+def _check_finite(values: Any, observed: Any, name: str) -> None:
     if is_traced(values) or (finite := np.isfinite(values)).all():
         return
     if name == "x":

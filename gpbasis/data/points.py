@@ -32,7 +32,7 @@ def as_queries(x: Any, inputs: int, dtype: np.dtype) -> tuple[Float[Array, "m d"
 def evaluate_at(
     function: Callable[..., Any], points: Array, shape: tuple[int, ...], name: str
 ) -> Array:
-    """A user's function of one point, at every point. It gives one number or an array of `shape`."""
+    """A user's function of one point, which gives a number or an array of `shape`, at each."""
 
     def at(point: Array) -> Array:
         value = jnp.asarray(function(point), points.dtype)

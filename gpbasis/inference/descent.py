@@ -75,7 +75,7 @@ def advance(objective: Callable[..., Array], state: Descent, until: Any, optimiz
             value_fn=lambda z: objective(z, key),
         )
         return Descent(
-            z=optax.apply_updates(state.z, updates),
+            z=jnp.asarray(optax.apply_updates(state.z, updates)),
             optimizer_state=optimizer_state,
             key=state.key,
             step=state.step + 1,

@@ -1,8 +1,6 @@
 """Where descents may begin: the model's guesses, and random points about them."""
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpbasis.data.dataset import Dataset
@@ -14,7 +12,7 @@ from gpbasis.models.base import Model, with_starts
 def guessed_starts(model: Model, dataset: Dataset) -> tuple[Objective, Float[Array, "k p"]]:
     """The objective, centred on the first of the model's guesses, and the start for each."""
     fields = zip(*model._guesses(dataset), strict=True)
-    guesses = Guess(*(np.array(field, dataset.dtype) for field in fields))
+    guesses = Guess(*(jnp.array(field, dataset.dtype) for field in fields))
     started = jax.vmap(lambda guess: with_starts(model, dataset, guess))(guesses)
     objective = Objective.around(*jax.tree.map(lambda stacked: stacked[0], started))
     return objective, jax.vmap(lambda pair: objective.coordinates(raw_vector(*pair)))(started)

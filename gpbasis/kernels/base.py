@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import equinox as eqx
 import jax
@@ -90,7 +90,7 @@ class Kernel(Component):
 
     def __radd__(self, other: Any) -> "Kernel":
         # The built-in sum starts from 0.
-        return self if isinstance(other, int) and other == 0 else Sum(other, self)
+        return self if np.isscalar(other) and not other else self + cast(Kernel, other)
 
     def __mul__(self, other: "Kernel") -> "Product":
         return Product(self, other)

@@ -32,7 +32,9 @@ def _squared_distances(X: Array, X2: Array, rate: Array, *, by_products: bool) -
 
 
 @_squared_distances.def_jvp
-def _squared_distances_jvp(primals: Any, tangents: Any, *, by_products: bool) -> tuple[Array, Array]:
+def _squared_distances_jvp(
+    primals: Any, tangents: Any, *, by_products: bool
+) -> tuple[Array, Array]:
     (X, X2, rate), (X_change, X2_change, rate_change) = primals, tangents
     squares = _squared_distances(X, X2, rate, by_products=by_products)
     differences = _differences(X, X2, rate)

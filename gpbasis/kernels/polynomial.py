@@ -80,10 +80,10 @@ class _DotProduct(Kernel):
         return replace(self, center=center, lengthscale=lengthscale)
 
     def _with_starts(self, scales: Scales) -> Self:
-        return Kernel._with_starts(self._with_frame(scales), scales)
+        return super(_DotProduct, self._with_frame(scales))._with_starts(scales)
 
     def _with_unit_amplitude(self, scales: Scales) -> Self:
-        return Kernel._with_unit_amplitude(self._with_frame(scales), scales)
+        return super(_DotProduct, self._with_frame(scales))._with_unit_amplitude(scales)
 
 
 class Linear(_DotProduct):
@@ -95,6 +95,8 @@ class Linear(_DotProduct):
     >>> float(Linear(2.0)([1.0, 2.0], [3.0, 4.0]))
     44.0
     """
+
+    __init__ = _DotProduct.__init__
 
     def __call__(self, x: Any, x2: Any) -> Any:
         return self._block(x, x2)

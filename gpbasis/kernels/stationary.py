@@ -53,6 +53,8 @@ class RBF(Stationary):
     5.458776
     """
 
+    __init__ = Stationary.__init__
+
     def profile(self, r2: Array) -> Array:
         return jnp.exp(-r2 / 2)
 
@@ -84,24 +86,28 @@ class Matern12(_Matern):
     """amplitude² · exp(−r), for functions that are continuous but have no derivative."""
 
     smoothness: ClassVar[float] = 0
+    __init__ = Stationary.__init__
 
 
 class Matern32(_Matern):
     """amplitude² · (1 + s) exp(−s) with s = √3 r, for functions with one derivative."""
 
     smoothness: ClassVar[float] = 1
+    __init__ = Stationary.__init__
 
 
 class Matern52(_Matern):
     """amplitude² · (1 + s + s²/3) exp(−s) with s = √5 r, for functions with two derivatives."""
 
     smoothness: ClassVar[float] = 2
+    __init__ = Stationary.__init__
 
 
 class Matern72(_Matern):
     """amplitude² · (1 + s + 2s²/5 + s³/15) exp(−s) with s = √7 r: three derivatives."""
 
     smoothness: ClassVar[float] = 3
+    __init__ = Stationary.__init__
 
 
 def _bessel_coefficients(degree: int) -> list[int]:
@@ -120,8 +126,10 @@ def _matern(order: int, s2: Array) -> Array:
     Its derivative in s² is −½ gₚ₋₁, so no square root is ever differentiated at 0. Negative
     orders are infinite there, but only ever multiply a difference that vanishes, so they give 0.
     """
-    # exp(−s) is 0 long before the cap, which keeps the polynomial finite.
-    s = jnp.sqrt(jnp.minimum(s2, 1e6))
+    # exp(−s) is 0 long before the cap, which keeps the polynomial finite. The floor keeps this
+    # body differentiable, since JAX drops custom rules from a loop that it has linearised.
+    tiny = float(jnp.finfo(s2.dtype).tiny)
+    s = jnp.sqrt(jnp.clip(s2, tiny, 1e6))
     *coefficients, polynomial = _bessel_coefficients(order if order >= 0 else -order - 1)
     for coefficient in reversed(coefficients):
         polynomial = polynomial * s + coefficient
@@ -129,7 +137,7 @@ def _matern(order: int, s2: Array) -> Array:
     if order >= 0:
         return value
     power = s ** (-2 * order - 1)
-    apart = power > float(jnp.finfo(s.dtype).tiny) ** 0.5
+    apart = power > tiny**0.4
     return jnp.where(apart, value / jnp.where(apart, power, 1), 0)
 
 

@@ -70,7 +70,7 @@ NOT_FINITE = (
 
 
 def parameter_key(path: KeyPath, dataset: Dataset) -> str:
-    """The public name of a place in `(model, dataset)`, such as `kernel.amplitude` or `noise[1]`."""
+    """The key of a place in `(model, dataset)`, such as `kernel.amplitude` or `noise[1]`."""
     if keystr(path[:1]) == "[0]":
         return keystr(path[1:]).lstrip(".")
     block = keystr(path[2:3]) if len(dataset.blocks) > 1 else ""
@@ -126,7 +126,8 @@ def _solve(dataset: Dataset, model: Model) -> tuple[Any, Solution]:
 @boundary
 def _condition(dataset: Dataset, model: Model) -> Posterior:
     started, solution = _solve(dataset, model)
-    return verified_posterior(*tie(keep_originals(started, (model, dataset))), solution)
+    model, dataset = tie(keep_originals(started, (model, dataset)))
+    return verified_posterior(model, dataset, solution)
 
 
 def verified_posterior(model: Model, dataset: Dataset, solution: Solution) -> Posterior:

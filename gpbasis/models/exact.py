@@ -34,6 +34,8 @@ class GP(Process):
     1.98439
     """
 
+    __init__ = Process.__init__
+
     def _check(self, dataset: Dataset) -> None:
         super()._check(dataset)
         matrices = 1 + dataset.used.shape[1]
@@ -80,8 +82,11 @@ class GP(Process):
             misfit = jnp.abs(slack) / jnp.maximum(jnp.max(jnp.abs(residual)), 1e-30)
             return factor, whitened, weights, misfit, jitter, evidence
 
-        *solved, evidence = map_leading(solve_output, *outputs)
-        return ExactSolution(self, points, outputs[2], *solved, log_jacobian + jnp.sum(evidence))
+        factor, whitened, weights, misfit, jitter, evidence = map_leading(solve_output, *outputs)
+        total = log_jacobian + jnp.sum(evidence)
+        return ExactSolution(
+            self, points, outputs[2], factor, whitened, weights, misfit, jitter, total
+        )
 
 
 def _covariance(kernel: Kernel, points: Points, noise: Array, observed: Array) -> Tiled:
