@@ -1,6 +1,7 @@
 """Where descents may begin: the model's guesses, and random points about them."""
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpbasis.data.dataset import Dataset

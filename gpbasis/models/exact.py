@@ -83,9 +83,16 @@ class GP(Process):
             return factor, whitened, weights, misfit, jitter, evidence
 
         factor, whitened, weights, misfit, jitter, evidence = map_leading(solve_output, *outputs)
-        total = log_jacobian + jnp.sum(evidence)
         return ExactSolution(
-            self, points, outputs[2], factor, whitened, weights, misfit, jitter, total
+            log_evidence=log_jacobian + jnp.sum(evidence),
+            jitter=jitter,
+            prior=self,
+            points=points,
+            observed=outputs[2],
+            factor=factor,
+            whitened_residual=whitened,
+            weights=weights,
+            misfit=misfit,
         )
 
 
@@ -112,8 +119,6 @@ class ExactSolution(Solution):
     weights: Float[Array, "q n"]
     # How far jitter moved the fit from each row, as a fraction of the largest residual.
     misfit: Float[Array, "q n"]
-    jitter: Float[Array, " q"]
-    log_evidence: Float[Array, ""]
 
     @property
     def width(self) -> int:

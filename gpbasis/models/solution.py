@@ -3,7 +3,6 @@
 import abc
 from typing import Self
 
-import equinox as eqx
 from jaxtyping import Array, Float
 
 from gpbasis.core.precision import Resident
@@ -16,8 +15,8 @@ PerOutput = Float[Array, "m q"]
 class Solution(Resident):
     """A model conditioned on data. Its methods run under `jit`, on checked arrays."""
 
-    log_evidence: eqx.AbstractVar[Float[Array, ""]]
-    jitter: eqx.AbstractVar[Float[Array, " q"]]
+    log_evidence: Float[Array, ""]
+    jitter: Float[Array, " q"]
 
     @property
     @abc.abstractmethod
