@@ -1,14 +1,17 @@
 """Learn an unknown function from measurements of it, in any units."""
 
-from gpbasis import kernels, priors
+from gpbasis import bases, kernels, ops, priors
 from gpbasis.core.parameters import Bounded, Fixed, Positive, Real
 from gpbasis.core.trees import log_prior, partition, tie
 from gpbasis.data.noise import Noise
 from gpbasis.data.observations import Obs
 from gpbasis.inference.fitting import fit
+from gpbasis.inference.projection import project
+from gpbasis.inference.regression import collocate, least_squares
 from gpbasis.inference.result import ConvergenceWarning, Fit
 from gpbasis.models.base import Model, initialize
 from gpbasis.models.exact import GP
+from gpbasis.models.linear import LinearModel
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.prediction import Prediction
 
@@ -18,6 +21,7 @@ __all__ = [
     "ConvergenceWarning",
     "Fit",
     "Fixed",
+    "LinearModel",
     "Model",
     "Noise",
     "Obs",
@@ -25,11 +29,16 @@ __all__ = [
     "Posterior",
     "Prediction",
     "Real",
+    "bases",
+    "collocate",
     "fit",
     "initialize",
     "kernels",
+    "least_squares",
     "log_prior",
+    "ops",
     "partition",
     "priors",
+    "project",
     "tie",
 ]

@@ -1,5 +1,6 @@
 """Figures of a posterior, drawn through its public interface."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,16 @@ def _new_axes() -> Any:
 
 
 def _observed(blocks: list[Any], output: int) -> tuple[np.ndarray, np.ndarray]:
-    """The points and values of one output, over all blocks."""
+    """The points of one output over all blocks, and its values: NaN under an operator."""
     points, values = [], []
     for block in blocks:
-        x, y, mask = (np.reshape(a, (len(block.y), -1)) for a in (block.x, block.y, block.mask))
-        points.append(x[mask[:, output]])
-        values.append(y[mask[:, output], output])
+        seen = np.reshape(block.mask, (len(block.y), math.prod(block.outputs), -1))[:, output].any(
+            1
+        )
+        locations = block._sites().locations()[seen]
+        points.append(locations.reshape(-1, locations.shape[-1]))
+        y = np.reshape(block.y, (len(block.y), -1))[seen, output].real
+        values.append(y if block.op is None else np.full(len(points[-1]), np.nan))
     return np.concatenate(points), np.concatenate(values)
 
 
@@ -38,7 +43,7 @@ def plot_posterior(
     def predict(queries: np.ndarray) -> list[np.ndarray]:
         prediction = posterior.predict(queries)
         parts = (prediction.mean, *prediction.interval(0.95))
-        return [part.reshape(len(queries), -1)[:, output] for part in parts]
+        return [part.reshape(len(queries), -1)[:, output].real for part in parts]
 
     inputs = points.shape[1]
     if inputs == 2 and column is None and x is None:

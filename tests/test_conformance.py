@@ -8,16 +8,20 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gpbasis as gb
-from gpbasis import kernels
+from gpbasis import bases, kernels
 
-MODELS = {"GP": lambda: gb.GP(kernels.RBF())}
+MODELS = {
+    "GP": gb.GP(kernels.RBF()),
+    "GP with a basis mean": gb.GP(kernels.RBF(), mean=bases.Legendre(0)),
+    "LinearModel": gb.LinearModel(bases.Legendre(8)),
+}
 
 U, Y, GRID, TRUTH = dense.wiggle()
 
 
 @pytest.fixture(params=MODELS)
 def model(request):
-    return MODELS[request.param]()
+    return MODELS[request.param]
 
 
 def assert_same(prediction, base, scale=1.0, shift=0.0, tolerance=1e-4):

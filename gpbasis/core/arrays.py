@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpbasis.core.precision import FLOAT32, FLOAT64, is_traced
+from gpbasis.core.precision import FLOAT32, FLOAT64, is_traced, precision_of, x64_enabled
 
 _SECOND = np.timedelta64(1, "s")
+
+
+class _ComplexError(TypeError):
+    pass
 
 
 def as_real(values: Any, name: str) -> Any:
@@ -17,7 +21,7 @@ def as_real(values: Any, name: str) -> Any:
     if isinstance(values, jax.Array | list | tuple) and is_traced(values):
         traced = jnp.asarray(values)
         if jnp.iscomplexobj(traced):
-            raise TypeError(f"{name} must be real, but is complex.")
+            raise _ComplexError(f"{name} must be real, but is complex.")
         return traced.astype(FLOAT32 if _is_narrow(traced.dtype) else float)
     try:
         array = np.asarray(values)
@@ -30,11 +34,29 @@ def as_real(values: Any, name: str) -> Any:
     elif array.dtype.kind == "m":
         array = array / _SECOND
     elif array.dtype.kind == "c":
-        raise TypeError(f"{name} must be real, but is complex.")
+        raise _ComplexError(f"{name} must be real, but is complex.")
     array = np.array(array, dtype=FLOAT32 if _is_narrow(array.dtype) else FLOAT64, order="C")
     if np.ma.is_masked(values):
         array[np.ma.getmaskarray(np.ma.asanyarray(values))] = np.nan
     return array
+
+
+def as_real_or_complex(values: Any, name: str) -> Any:
+    try:
+        return as_real(values, name)
+    except _ComplexError:
+        if is_traced(values):
+            return jnp.asarray(values)
+        return np.ma.array(values, copy=True).filled(np.nan)
+
+
+def in_one_precision(owner: Any, *points: Any) -> list[Any]:
+    """Points for a kernel or basis that is called outside a model, with no data to follow."""
+    arrays = [as_real(x, "x") for x in points]
+    traced = [array for array in arrays if is_traced(array)]
+    rounded = not x64_enabled() and is_traced(owner, arrays)
+    dtype = FLOAT32 if rounded else precision_of(*(traced or arrays))
+    return [array.astype(dtype, copy=False) for array in arrays]
 
 
 def as_finite(values: Any, name: str) -> Any:

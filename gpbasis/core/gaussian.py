@@ -1,7 +1,8 @@
 """The log density of a Gaussian, with a gradient that never differentiates a factorisation."""
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,59 +10,111 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from gpbasis.core.linalg import exact_products, factorize, inverse, solve
+from gpbasis.core.streams import Design, Stream
 from gpbasis.core.tiled import Tiled
+from gpbasis.core.weights import Prior, Weights, solve_weights
 
 
-def whitened_log_density(
-    factor: Float[Array, "n n"], whitened: Float[Array, " n"], observed: Bool[Array, " n"]
-) -> Float[Array, ""]:
-    terms = jnp.log(jnp.diagonal(factor)) + (whitened**2 + math.log(2 * math.pi)) / 2
-    return -jnp.sum(jnp.where(observed, terms, 0))
+class Trend(eqx.Module):
+    """Rows Hw of the mean, whose coefficients w are marginalised. H is 0 where not observed."""
+
+    features: Float[Array, "n p"]
+    flat: bool = eqx.field(static=True)
+
+
+class Whitened(NamedTuple):
+    log_density: Float[Array, ""]
+    # L⁻¹ (r − H w), at the posterior mean of w.
+    residual: Float[Array, " n"]
+    # L⁻¹H, and the posterior of w.
+    features: Float[Array, "n p"] | None
+    weights: Weights | None
+
+
+def whiten(
+    factor: Array, residual: Array, observed: Array, features: Array | None, prior: Prior
+) -> Whitened:
+    """Whitening turns a trend into a weight-space problem (Rasmussen and Williams, 2.7)."""
+    whitened = solve(factor, residual)
+    terms = jnp.log(jnp.diagonal(factor)) + math.log(2 * math.pi) / 2
+    if features is None:
+        return Whitened(
+            -jnp.sum(jnp.where(observed, terms + whitened**2 / 2, 0)), whitened, None, None
+        )
+    rows = solve(factor, features)
+    weights = solve_weights(
+        (Stream(lambda _: (Design(rows.T), whitened), 1, rows.shape[1]),), prior
+    )
+    value = weights.log_volume - weights.misfit / 2 - jnp.sum(jnp.where(observed, terms, 0))
+    value = jnp.where(weights.determined, value, jnp.nan)
+    return Whitened(value, whitened - rows @ weights.mean, rows, weights)
+
+
+def _whiten(factor: Array, residual: Array, observed: Array, trend: Trend | None) -> Whitened:
+    if trend is None:
+        return whiten(factor, residual, observed, None, Prior())
+    return whiten(factor, residual, observed, trend.features, Prior(flat=trend.flat))
 
 
 @eqx.filter_custom_jvp
 def log_density(
-    covariance: Tiled, residual: Float[Array, " n"], observed: Bool[Array, " n"]
+    covariance: Tiled,
+    residual: Float[Array, " n"],
+    observed: Bool[Array, " n"],
+    trend: Trend | None,
 ) -> Float[Array, ""]:
-    """log N(r | 0, K) over the observed rows. The others must be decoupled in K and 0 in r.
+    """log N(r | Hw, K) over the observed rows, with w standard normal or flat, and marginalised.
 
-    With α = K⁻¹r, the differential is ½ ⟨ααᵀ − K⁻¹, dK⟩ − αᵀdr (Rasmussen and Williams, 5.9).
+    The other rows must be decoupled in K and 0 in r. With α = K⁻¹(r − Hw) at the best w, and
+    UUᵀ = K⁻¹H Cov(w) HᵀK⁻¹, the differential in K is ½ ⟨ααᵀ + UUᵀ − K⁻¹, dK⟩.
     """
-    factor, _ = factorize(covariance)
-    return whitened_log_density(factor, solve(factor, residual), observed)
+    return _whiten(factorize(covariance)[0], residual, observed, trend).log_density
 
 
 @log_density.def_jvp
 def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (covariance, residual, observed), (covariance_change, residual_change, _) = primals, tangents
+    covariance, residual, observed, trend = primals
+    covariance_change, residual_change, _, trend_change = tangents
     with exact_products():
         factor, jitter = factorize(covariance)
-        whitened = solve(factor, residual)
-        value = whitened_log_density(factor, whitened, observed)
+        value, whitened, features, weights = _whiten(factor, residual, observed, trend)
         alpha = solve(factor, whitened, transpose=True)
-        change = jnp.zeros_like(value)
+        low_rank, change = alpha[:, None], jnp.zeros_like(value)
         if residual_change is not None:
             change -= alpha @ residual_change
+        if weights is not None:
+            spread = solve(factor, features @ weights.root, transpose=True)
+            low_rank = jnp.c_[alpha, spread]
+            if trend_change.features is not None:
+                slope = jnp.outer(alpha, weights.mean) - spread @ weights.root.T
+                change += jnp.vdot(slope, trend_change.features)
         if jax.tree.leaves(covariance_change):
-            precision = inverse(factor, after=value + alpha[0])
+            precision = inverse(factor, after=value + low_rank[0, 0] + low_rank[0, -1])
             change += _covariance_term(
-                covariance, covariance_change, jitter, precision, alpha, observed
+                covariance, covariance_change, jitter, precision, low_rank, observed
             )
         return value, change
 
 
 def _covariance_term(
-    covariance: Tiled, change: Tiled, jitter: Array, precision: Array, alpha: Array, observed: Array
+    covariance: Tiled,
+    change: Tiled,
+    jitter: Array,
+    precision: Array,
+    low_rank: Array,
+    observed: Array,
 ) -> Array:
-    """½ ⟨ααᵀ − K⁻¹, dK⟩, in which each entry below the diagonal counts twice."""
+    """½ ⟨AAᵀ − K⁻¹, dK⟩ for A = `low_rank`, in which each entry below the diagonal counts twice."""
 
     def weights(corner: tuple[Array, Array], shape: tuple[int, int]) -> Array:
-        down, across = map(lambda at, n: jax.lax.dynamic_slice(alpha, [at], [n]), corner, shape)
-        return jnp.outer(down, across) - jax.lax.dynamic_slice(precision, corner, shape)
+        down, across = map(functools.partial(jax.lax.dynamic_slice_in_dim, low_rank), corner, shape)
+        product = down * across.T if low_rank.shape[1] == 1 else down @ across.T
+        return product - jax.lax.dynamic_slice(precision, corner, shape)
 
     pairs = zip(covariance.panels, change.panels, strict=True)
     total: Any = sum(panel.directional_derivative(moved, weights) for panel, moved in pairs)
     _, diagonal = eqx.filter_jvp(lambda k: k.jittered_diagonal(jitter), (covariance,), (change,))
     if diagonal is None:
         return total
-    return total + jnp.where(observed, alpha**2 - jnp.diagonal(precision), 0) @ diagonal / 2
+    on_diagonal = jnp.sum(low_rank**2, axis=1) - jnp.diagonal(precision)
+    return total + jnp.where(observed, on_diagonal, 0) @ diagonal / 2

@@ -40,7 +40,7 @@ def x64_enabled() -> bool:
 
 def precision_of(*arrays: Any) -> np.dtype:
     """float32 if no array holds more than that, else float64."""
-    return FLOAT32 if all(array.dtype == FLOAT32 for array in arrays) else FLOAT64
+    return FLOAT32 if all(np.finfo(array.dtype).bits == 32 for array in arrays) else FLOAT64
 
 
 def to_host(tree: T) -> T:

@@ -1,7 +1,7 @@
 """Evaluating a function over many rows, a chunk at a time."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,31 +13,61 @@ from gpbasis.core.precision import is_traced
 T = TypeVar("T")
 
 
-def map_chunks(function: Callable[[Array], T], rows: Array, width: int) -> T:
-    """Apply a row-wise `function`, which holds `width` numbers a row, in cache-sized chunks."""
-    budget = 18 if jax.default_backend() == "cpu" else 26
-    count, chunk = len(rows), 1 << max(10, budget - width.bit_length())
+class Rowwise(Protocol):
+    def __len__(self) -> int: ...
+
+    def map_rows(self, function: Callable[[Any], Any]) -> Self: ...
+
+
+R = TypeVar("R", bound=Rowwise)
+
+
+def chunk_size(width: int) -> int:
+    """How many rows of `width` numbers suit the cache, yet keep matrix products efficient."""
+    if jax.default_backend() != "cpu":
+        return 1 << max(0, 26 - width.bit_length())
+    return 1 << max(0, min(10, 24 - width.bit_length()), 18 - width.bit_length())
+
+
+def _padded(rows: R, multiple: int, xp: Any) -> R:
+    extra = -len(rows) % multiple
+    return (
+        rows.map_rows(lambda a: xp.concatenate([a, xp.repeat(a[-1:], extra, axis=0)]))
+        if extra
+        else rows
+    )
+
+
+def map_chunks(function: Callable[[R], T], rows: R, width: int) -> T:
+    """Apply a row-wise `function`, which holds `width` numbers a row, a chunk at a time."""
+    count, chunk = len(rows), chunk_size(width)
     if count <= chunk:
         return function(rows)
-    padded = jnp.concatenate([rows, jnp.repeat(rows[-1:], -count % chunk, axis=0)])
+    padded = _padded(rows, chunk, jnp)
+
     # Recomputing each chunk keeps the memory of a gradient bounded too.
-    recomputed = jax.checkpoint(lambda part: function(part))
-    parts = jax.lax.map(recomputed, padded.reshape(-1, chunk, *rows.shape[1:]))
+    @jax.checkpoint
+    def part(first: Array) -> T:
+        return function(padded.map_rows(lambda a: jax.lax.dynamic_slice_in_dim(a, first, chunk)))
+
+    parts = jax.lax.map(part, np.arange(0, count, chunk, dtype=np.int32))
     return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[:count], parts)
 
 
-def call_in_batches(compiled: Callable[[Any], T], rows: Any) -> T:
+def call_in_batches(compiled: Callable[[R], T], rows: R) -> T:
     """Call a row-wise function on batches whose size is a power of two, so few sizes compile."""
     count = len(rows)
     if count and not is_traced(rows):
         # Beyond a few thousand rows, padding wastes at most an eighth of the work.
         bits = (count - 1).bit_length()
         size = 1 << min(bits, max(11, bits - 4), 18)
-        padded = np.concatenate([rows, np.repeat(rows[-1:], -count % size, axis=0)])
-        first = compiled(padded[:size])
-        if not is_traced(first):
-            others = [compiled(padded[i : i + size]) for i in range(size, count, size)]
-            return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], first, *others)
+
+        def batch(first: int) -> T:
+            return compiled(_padded(rows.map_rows(lambda a: a[first : first + size]), size, np))
+
+        if not is_traced(head := batch(0)):
+            others = map(batch, range(size, count, size))
+            return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], head, *others)
     return compiled(rows)
 
 

@@ -15,16 +15,23 @@ from jaxtyping import Array, Float
 
 
 class Band(NamedTuple):
-    """A run of the matrix's rows: `points` points with `width` rows each, from row `offset`."""
+    """A run of a matrix's rows, from row `offset`: `width` rows for each of `points` points."""
 
     offset: int
     points: int
-    width: int = 1
+    width: int
+    tiles: int
 
-    @property
-    def tiles(self) -> int:
+    @classmethod
+    def split(cls, offset: int, points: int, width: int, most_points: int) -> "Band":
+        """Tiles of equal size that hold at most `most_points` each."""
+        return cls(offset, points, width, -(-points // max(1, most_points)))
+
+    @classmethod
+    def square(cls, offset: int, points: int, width: int = 1, cost: int = 1) -> "Band":
+        """A band for square tiles, where each point takes `cost` evaluations of a function."""
         side = 128 if jax.default_backend() == "cpu" else 8192
-        return -(-self.points // max(1, side // self.width))
+        return cls.split(offset, points, width, side // cost)
 
     @property
     def points_per_tile(self) -> int:
@@ -42,10 +49,14 @@ class Band(NamedTuple):
         rows = self.first_row(tile) + jnp.arange(self.points_per_tile * self.width)
         return rows, rows >= self.offset + tile * self.points_per_tile * self.width
 
-    def take(self, per_point: Any, tile: Any) -> Any:
-        """A tile's share of arrays that have one entry for each point."""
-        first, size = self.first_point(tile), self.points_per_tile
-        return jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, first, size), per_point)
+    def take(self, per_point: Array, tile: Any) -> Array:
+        """A tile's share of an array that has one entry for each point."""
+        return jax.lax.dynamic_slice_in_dim(per_point, self.first_point(tile), self.points_per_tile)
+
+    def take_rows(self, per_row: Array, tile: Any) -> Array:
+        """A tile's share of an array that has one entry for each row of the matrix."""
+        size = self.points_per_tile * self.width
+        return jax.lax.dynamic_slice_in_dim(per_row, self.first_row(tile), size)
 
 
 class Panel(eqx.Module):
@@ -110,7 +121,7 @@ class Tiled(eqx.Module):
 
     @classmethod
     def from_dense(cls, matrix: Float[Array, "n n"], magnitude: Float[Array, " n"]) -> Self:
-        band = Band(0, len(matrix))
+        band = Band.square(0, len(matrix))
         size = (band.points_per_tile,) * 2
 
         def tile(i: Array, j: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import KeyPath, keystr
 
 from gpbasis.core.component import Component, hold_static, is_held, release, replace
-from gpbasis.core.parameters import Free, Parameter, Positive, is_unset
+from gpbasis.core.parameters import Fixed, Free, Parameter, Positive, is_unset
 from gpbasis.core.precision import is_traced, namespace, to_host, x64_enabled
 
 T = TypeVar("T")
@@ -83,9 +83,14 @@ def _equal(first: Any, second: Any) -> bool:
 
 def same(first: Any, second: Any) -> bool:
     """Whether two trees are known to hold the same values: by name, identity or comparison."""
-    if isinstance(first, Free) and first.name is not None:
-        return first.name == getattr(second, "name", None)
-    return first is second or (not is_traced(first, second) and _equal(first, second))
+
+    def by_name(parameter: Any) -> Any:
+        return Tied(parameter.name) if getattr(parameter, "name", None) else parameter
+
+    if first is second:
+        return True
+    first, second = map_parameters(by_name, (first, second))
+    return not is_traced(first, second) and _equal(first, second)
 
 
 def tie(tree: T) -> T:
@@ -145,6 +150,13 @@ def partition(tree: T) -> tuple[T, T]:
     return eqx.partition(tree, _what_trains(tree, bare_arrays_train=True))
 
 
+def freeze(tree: T) -> T:
+    """The tree with everything that would train made `Fixed`."""
+    plain = map_parameters(lambda parameter: Fixed(parameter.value), tie(tree))
+    trains = _what_trains(plain, bare_arrays_train=True)
+    return jax.tree.map(lambda leaf, free: Fixed(leaf) if free else leaf, plain, trains)
+
+
 def resolve(tree: T, dtype: np.dtype) -> T:
     """The tree as computations see it: each parameter a plain array, all in one precision."""
 
@@ -155,6 +167,8 @@ def resolve(tree: T, dtype: np.dtype) -> T:
             node = np.float64(isinstance(node, Positive))
         elif is_parameter(node):
             node = _cast(node, dtype).value
+        if eqx.is_array(node) and jnp.iscomplexobj(node):
+            return jnp.asarray(node, jnp.result_type(dtype, 1j))
         return jnp.asarray(node, dtype) if _is_real_array(node) else node
 
     return jax.tree.map(plain, tie(tree), is_leaf=lambda n: is_parameter(n) or is_held(n))

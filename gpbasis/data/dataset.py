@@ -1,53 +1,66 @@
 """Several `Obs` checked against each other, and stacked into the rows that a solver sees."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Inexact
 
 from gpbasis.core.component import Component, replace
 from gpbasis.core.precision import is_traced, namespace, precision_of
+from gpbasis.core.trees import resolve, same
 from gpbasis.data.noise import known_to_be_zero, noise_variance, with_start
 from gpbasis.data.observations import Obs
+from gpbasis.operators.algebra import Function
+from gpbasis.operators.sites import Sites, per_row_values
 
 Data = Obs | Sequence[Obs]
 
 
 class Rows(NamedTuple):
-    """Every observation, one column for each output. `values` is 0 where not `observed`."""
+    """Every observation, with one column for each output. `values` is 0 where not `observed`.
 
-    points: Float[Array, "n d"]
-    values: Float[Array, "n q"]
+    `sites` holds one group for each block, or for each run of blocks of plain values.
+    """
+
+    sites: tuple[Sites, ...]
+    values: Inexact[Array, "n q"]
     observed: Bool[Array, "n q"]
+
+    def offsets(self) -> list[int]:
+        return [0, *itertools.accumulate(len(group) * group.width for group in self.sites)]
+
+    def split(self, stacked: Any) -> list[Any]:
+        return [stacked[first:last] for first, last in itertools.pairwise(self.offsets())]
+
+    def measure(self, function: Function) -> Array:
+        """Every row's measurement of `function`, along a new last axis."""
+        return jnp.concatenate([group.measure(function) for group in self.sites], axis=-1)
 
 
 class Dataset(Component):
     """The user's blocks, and which of their entries a solver is to use."""
 
     blocks: tuple[Obs, ...]
-    # The blocks' masks, stacked, less any repeats of exact observations.
-    used: Any
-    # The rows worth solving for when many are masked, or None for all.
-    kept: Any
+    # For each block, its mask as rows less any repeats of exact observations, or None for its mask.
+    used: tuple[Any, ...]
+    # For each block, the rows worth solving for when many are masked, or None for all.
+    kept: tuple[Any, ...]
     is_single: bool = eqx.field(static=True)
 
     def __init__(self, data: Data) -> None:
         blocks = self.blocks_of(data)
-        if len({(block.inputs, block.outputs) for block in blocks}) > 1:
+        if len({(block._sites().inputs, block.outputs) for block in blocks}) > 1:
             shapes = "; ".join(f"x {block.x.shape} with y {block.y.shape}" for block in blocks)
             raise ValueError(f"The blocks differ in their inputs or outputs: {shapes}.")
         self.blocks, self.is_single = tuple(blocks), isinstance(data, Obs)
-        self.used, self.kept = self._stack([block.mask for block in blocks]), None
-        if not is_traced(self.used):
-            seen = self.used.any(axis=1)
-            if not seen.any():
-                raise ValueError("mask is False everywhere, so no rows are observed.")
-            # Dropping rows changes shapes and so compiles again: it pays only if they are many.
-            if 4 * np.count_nonzero(seen) < 3 * len(seen):
-                self.kept = np.flatnonzero(seen).astype(np.int32)
+        self.used, self.kept = (None,) * len(blocks), tuple(map(_worth_keeping, blocks))
+        masks = [block.mask for block in blocks]
+        if not is_traced(masks) and not any(mask.any() for mask in masks):
+            raise ValueError("mask is False everywhere, so no rows are observed.")
 
     @staticmethod
     def blocks_of(data: Data) -> Sequence[Obs]:
@@ -64,84 +77,169 @@ class Dataset(Component):
 
     @property
     def inputs(self) -> int:
-        return self.blocks[0].inputs
+        return self.blocks[0]._sites().inputs
 
     @property
     def outputs(self) -> tuple[int, ...]:
         return self.blocks[0].outputs
 
     @property
+    def order(self) -> int:
+        return max(block._sites().order for block in self.blocks)
+
+    @property
+    def is_complex(self) -> bool:
+        return any(block.y.dtype.kind == "c" for block in self.blocks)
+
+    @property
     def size(self) -> int:
         """The number of rows in `rows()`."""
-        return len(self.used if self.kept is None else self.kept)
+        return sum(self._sizes())
+
+    def _sizes(self) -> list[int]:
+        pairs = zip(self.blocks, self.kept, strict=True)
+        return [len(b.y) * b._sites().width if kept is None else len(kept) for b, kept in pairs]
+
+    def _groups(self) -> list[list[int]]:
+        runs = itertools.groupby(
+            range(len(self.blocks)), lambda i: self.blocks[i].op is None or -i - 1
+        )
+        return [list(run) for _, run in runs]
+
+    def exact_rows(self) -> list[int]:
+        """For each group of `rows()`, how many rows at most are exact."""
+        most = [min(b.exact_rows, size) for b, size in zip(self.blocks, self._sizes(), strict=True)]
+        return [sum(most[i] for i in group) for group in self._groups()]
 
     def as_given(self, per_block: Sequence[Any]) -> Any:
         """One thing for each block, alone if the user gave a lone `Obs`."""
         return per_block[0] if self.is_single else list(per_block)
 
-    def _stack(self, per_block: Sequence[Any]) -> Any:
-        return namespace(per_block).concatenate([a.reshape(len(a), -1) for a in per_block])
+    def _used(self) -> list[Any]:
+        pairs = zip(self.blocks, self.used, strict=True)
+        return [block._as_rows(block.mask) if used is None else used for block, used in pairs]
 
-    def _keep(self, stacked: Any) -> Any:
-        return stacked if self.kept is None else stacked[self.kept]
+    def _stack(self, per_block: Sequence[Any]) -> Any:
+        pairs = zip(per_block, self.kept, strict=True)
+        return namespace(per_block, self.kept).concatenate(
+            [a if k is None else a[k] for a, k in pairs]
+        )
+
+    def stack(self, like_y: Sequence[Any]) -> Any:
+        """Arrays shaped like each block's y, in the shape of `rows().values`."""
+        return self._stack([b._as_rows(a) for b, a in zip(self.blocks, like_y, strict=True)])
 
     def rows(self, *, with_repeats: bool = False) -> Rows:
-        observed = self._stack([block.mask for block in self.blocks]) if with_repeats else self.used
-        points = self._stack([block.points() for block in self.blocks]).astype(self.dtype)
-        values = jnp.where(observed, self._stack([block.y for block in self.blocks]), 0)
-        return Rows(*map(self._keep, (points, values.astype(self.dtype), observed)))
+        masks = [block.mask for block in self.blocks]
+        observed = self.stack(masks) if with_repeats else self._stack(self._used())
+        dtype = jnp.result_type(self.dtype, 1j) if self.is_complex else self.dtype
+        values = jnp.where(observed, self.stack([block.y for block in self.blocks]), 0)
+        sites = [resolve(block._clean_sites(), self.dtype) for block in self.blocks]
+        sites = [
+            s if kept is None else s.rows(kept) for s, kept in zip(sites, self.kept, strict=True)
+        ]
+        groups = (
+            replace(sites[group[0]], x=jnp.concatenate([sites[i].x for i in group]))
+            for group in self._groups()
+        )
+        return Rows(tuple(groups), values.astype(dtype), jnp.asarray(observed))
 
     def noise_variance(self) -> Float[Array, "n q"]:
         """The noise variance of each entry of `rows()`, once the noise is resolved."""
-        parts = [noise_variance(block.noise, block.points(), block.mask) for block in self.blocks]
-        return self._keep(self._stack(parts))
+        return self.stack(
+            [noise_variance(b.noise, b._clean_sites().x, b.mask) for b in self.blocks]
+        )
 
-    def unstack(self, values: Float[Array, "n q"]) -> list[Array]:
+    def unstack(self, values: Inexact[Array, "n q"]) -> list[Array]:
         """Split what is shaped like `rows()` into arrays shaped like each y, NaN where unused."""
-        if self.kept is not None:
-            values = jnp.zeros(self.used.shape, values.dtype).at[self.kept].set(values)
-        parts = jnp.split(jnp.where(self.used, values, jnp.nan), self._ends()[:-1])
-        return [part.reshape(b.y.shape) for part, b in zip(parts, self.blocks, strict=True)]
+        parts = jnp.split(values, np.cumsum(self._sizes())[:-1])
 
-    def with_noise_start(self, level: Float[Array, " q"]) -> Self:
-        level = level.reshape(self.outputs)
-        blocks = tuple(replace(b, noise=with_start(b.noise, level)) for b in self.blocks)
-        return replace(self, blocks=blocks)
+        def restore(block: Obs, part: Array, used: Array, kept: Any) -> Array:
+            if kept is not None:
+                part = jnp.zeros(used.shape, part.dtype).at[kept].set(part)
+            return block._like_y(jnp.where(used, part, jnp.nan))
 
-    def exact(self) -> np.ndarray:
-        """Which stacked entries are known to have no noise."""
-        return self._stack([known_to_be_zero(b.noise, b.y.shape) for b in self.blocks])
+        return list(map(restore, self.blocks, parts, self._used(), self.kept))
+
+    def with_noise_starts(self, levels: Sequence[Array]) -> Self:
+        """Start each block's unknown noise at its level, which is shaped like one row of its y."""
+        pairs = zip(self.blocks, levels, strict=True)
+        return replace(
+            self, blocks=tuple(replace(b, noise=with_start(b.noise, at)) for b, at in pairs)
+        )
 
     def without_exact_repeats(self) -> Self:
         """Use each exact observation once, and refuse two that contradict each other."""
-        if is_traced(self.used, [(b.x, b.y) for b in self.blocks]) or not self.exact().any():
-            return self
-        points = self._stack([block.x for block in self.blocks])
-        values = self._stack([block.y for block in self.blocks])
-        used = self.used.copy()
-        for output, exact in enumerate((self.exact() & used).T):
-            rows, y = np.flatnonzero(exact), values[:, output]
+        pending = [
+            index
+            for index, b in enumerate(self.blocks)
+            if b.exact_rows and not is_traced(b.x, b.y, b.mask) and not per_row_values(b.op)
+        ]
+        used = list(self.used)
+        while pending:
+            op = self.blocks[pending[0]].op
+            alike = [index for index in pending if same(op, self.blocks[index].op)]
+            pending = [index for index in pending if index not in alike]
+            for index, mask in zip(alike, self._first_occurrences(alike), strict=True):
+                used[index] = mask
+        return replace(self, used=tuple(used))
+
+    def _first_occurrences(self, indices: list[int]) -> list[np.ndarray]:
+        blocks = [self.blocks[index] for index in indices]
+        width = blocks[0]._sites().width
+        points = np.concatenate([block.x.reshape(len(block.x), -1) for block in blocks])
+        places = np.c_[points.repeat(width, axis=0), np.tile(np.arange(width), len(points))]
+        values = np.concatenate([b._as_rows(b.y) for b in blocks])
+        used = np.concatenate([b._as_rows(b.mask) for b in blocks])
+        exact = np.concatenate([b._as_rows(known_to_be_zero(b.noise, b.y.shape)) for b in blocks])
+        origins = [
+            (index, row)
+            for index, b in zip(indices, blocks, strict=True)
+            for row in range(len(b.y))
+        ]
+
+        for output, (y, flags) in enumerate(zip(values.T, (exact & used).T, strict=True)):
+            rows = np.flatnonzero(flags)
             _, first, group = np.unique(
-                points[rows], axis=0, return_index=True, return_inverse=True
+                places[rows], axis=0, return_index=True, return_inverse=True
             )
             originals = rows[first[group.ravel()]]
-            rounding = 8 * np.finfo(self.dtype).eps * np.abs(y[rows]).max(initial=0)
+            rounding = 64 * np.finfo(self.dtype).eps * np.abs(y[rows]).max(initial=0)
             if (clashes := np.flatnonzero(np.abs(y[rows] - y[originals]) > rounding)).size:
                 one, other = originals[clashes[0]], rows[clashes[0]]
+                where = self._name([origins[one // width], origins[other // width]])
                 raise ValueError(
-                    f"Exact observations contradict each other: {self.name_rows([one, other])} "
-                    f"have the same x, but y = {y[one]} and {y[other]}. Give them a noise above 0."
+                    f"Exact observations contradict each other: {where} have the same x, but "
+                    f"y = {y[one]} and {y[other]}. Give them a noise above 0."
                 )
             used[rows[rows != originals], output] = False
-        return replace(self, used=used)
+        return np.split(used, np.cumsum([len(block.y) * width for block in blocks])[:-1])
 
-    def name_rows(self, stacked_rows: Sequence[Any]) -> str:
+    def name_rows(self, stacked_rows: Sequence[int]) -> str:
+        """The user's rows behind some rows of `rows()`."""
+        starts, places = np.cumsum([0, *self._sizes()]), []
+        for row in stacked_rows:
+            index = int(np.searchsorted(starts, row, side="right")) - 1
+            within, kept = row - starts[index], self.kept[index]
+            places.append(
+                (
+                    index,
+                    (within if kept is None else kept[within]) // self.blocks[index]._sites().width,
+                )
+            )
+        return self._name(places)
+
+    def _name(self, places: list[tuple[int, Any]]) -> str:
         if len(self.blocks) == 1:
-            return f"row{'s' * (len(stacked_rows) > 1)} {' and '.join(map(str, stacked_rows))}"
-        starts = np.concatenate([[0], self._ends()])
-        blocks = np.searchsorted(starts, stacked_rows, side="right") - 1
-        pairs = zip(stacked_rows, blocks, strict=True)
-        return " and ".join(f"row {row - starts[block]} of block {block}" for row, block in pairs)
+            return f"row{'s' * (len(places) > 1)} {' and '.join(str(row) for _, row in places)}"
+        return " and ".join(f"row {row} of block {index}" for index, row in places)
 
-    def _ends(self) -> np.ndarray:
-        return np.cumsum([len(block.y) for block in self.blocks])
+
+def _worth_keeping(block: Obs) -> np.ndarray | None:
+    if is_traced(block.mask) or block.mask.all():
+        return None
+    seen = block._as_rows(block.mask).any(axis=1)
+    # Dropping rows changes shapes and so compiles again: it pays only if they are many.
+    if 4 * np.count_nonzero(seen) >= 3 * len(seen):
+        return None
+    return (np.flatnonzero(seen) if seen.any() else np.zeros(1)).astype(np.int32)

@@ -1,5 +1,6 @@
 """The forms that an observation's noise can take."""
 
+import math
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from gpbasis.core.component import Component, replace
 from gpbasis.core.parameters import Hyperparameter, Parameter, as_positive, is_unset, start
 from gpbasis.core.precision import is_traced
 from gpbasis.core.trees import adopt, map_parameters
-from gpbasis.data.points import evaluate_at
+from gpbasis.data.points import with_shape
 
 
 class Noise(Component):
@@ -48,14 +49,15 @@ def _levels(noise: Any) -> list[Any]:
     return [part.value if isinstance(part, Parameter) else part for part in stated]
 
 
-def as_noise(noise: Any, shape: tuple[int, ...], from_column: bool) -> Any:
-    """Check a user's noise against a y of this shape, which was `(n, 1)` if `from_column`."""
+def as_noise(noise: Any, shape: tuple[int, ...], given_shape: tuple[int, ...]) -> Any:
+    """Check a user's noise against a y of `shape`, which the user gave in `given_shape`."""
     if noise is None or callable(noise):
         return adopt(noise)
     if not isinstance(noise, Parameter | Noise):
         noise = as_real(noise, "noise")
-    if from_column and any(level.shape == (*shape, 1) for level in _levels(noise)):
-        noise = jax.tree.map(lambda a: a[:, 0] if jnp.shape(a) == (*shape, 1) else a, noise)
+    alike = {given_shape, shape[:1]} if math.prod(shape[1:]) == 1 else {given_shape}
+    if any(level.shape in alike - {shape} for level in _levels(noise)):
+        noise = jax.tree.map(lambda a: a.reshape(shape) if a.shape in alike else a, noise)
     for level in _levels(noise):
         pairs = zip(level.shape[::-1], shape[::-1], strict=False)
         if level.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
@@ -111,5 +113,5 @@ def noise_variance(noise: Any, points: Array, observed: Bool[Array, "n *componen
     if isinstance(noise, Noise):
         return (spread(noise.scale) * spread(noise.sd)) ** 2 + spread(noise.floor) ** 2
     if callable(noise):
-        noise = evaluate_at(noise, points, observed.shape[1:], "noise")
+        noise = jax.vmap(with_shape(noise, observed.shape[1:], "noise"))(points)
     return spread(noise) ** 2

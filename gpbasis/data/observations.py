@@ -1,16 +1,20 @@
 """`Obs`: what was measured, where, and how well."""
 
-from typing import Any
+import math
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from gpbasis.core.arrays import as_real, name_rows
-from gpbasis.core.component import Component
+from gpbasis.core.arrays import as_real, as_real_or_complex, name_rows
+from gpbasis.core.component import Component, replace
 from gpbasis.core.precision import is_traced, namespace, precision_of
-from gpbasis.data.noise import as_noise, check_noise
+from gpbasis.data.noise import as_noise, check_noise, known_to_be_zero
+from gpbasis.data.points import as_optional_operator, as_site_array
+from gpbasis.operators.algebra import LinearOperator
+from gpbasis.operators.sites import Sites, per_row_values
 
 
 class Obs(Component):
@@ -19,6 +23,8 @@ class Obs(Component):
     Args:
         x: `(n,)` or `(n, d)`. Dates count as seconds since 1970.
         y: `(n,)`, or `(n, q)` for q outputs.
+            An operator's axes come last: `(n, d)` for `ops.grad`.
+        op: What was measured of the function, from `gpbasis.ops`. By default, its value.
         noise: A standard deviation. `None` is learned, a number or array is known, and 0 is exact.
             A `Positive`, a `Noise` or a function of one point also serve.
         mask: True where observed, shaped `(n,)` or like y. Other entries may hold anything.
@@ -29,51 +35,93 @@ class Obs(Component):
 
     x: Any
     y: Any
+    op: LinearOperator | None
     noise: Any
     mask: Any
     dtype: np.dtype = eqx.field(static=True, repr=False)
+    # The operator's axes, and how many of the n · width rows are known to be exact.
+    components: tuple[int, ...] = eqx.field(static=True, repr=False)
+    exact_rows: int = eqx.field(static=True, repr=False)
 
-    def __init__(self, x: Any, y: Any, *, noise: Any = None, mask: Any = None) -> None:
-        points, values = as_real(x, "x"), as_real(y, "y")
-        _check_shapes(points.shape, values.shape)
-        observed = _observed(mask, x, y, values.shape)
-        from_column = values.shape[1:] == (1,)
-        if from_column:
-            values, observed = values[:, 0], observed[:, 0]
-        self.x, self.y, self.mask = points, values, observed
-        self.noise = as_noise(noise, values.shape, from_column)
-        self.dtype = precision_of(points, values)
-        if not is_traced(observed):
-            _check_finite(points, observed, "x")
-            _check_finite(values, observed, "y")
-            check_noise(self.noise, observed)
-
-    @property
-    def inputs(self) -> int:
-        return self.x.shape[1] if self.x.ndim == 2 else 1
+    def __init__(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        op: LinearOperator | None = None,
+        noise: Any = None,
+        mask: Any = None,
+    ) -> None:
+        points, given = as_real(x, "x"), as_real_or_complex(y, "y")
+        _check_rows(points.shape, given.shape)
+        self.op, self.dtype = as_optional_operator(op), precision_of(points, given)
+        self.components = Sites(as_site_array(points, self.op), self.op).shape
+        shape = _shape_of_y(given.shape, self.components)
+        self.x, self.y = points, given.reshape(shape)
+        self.mask = _observed(mask, x, y, given.shape).reshape(shape)
+        self.noise = as_noise(noise, shape, given.shape)
+        self.exact_rows = self._count_exact(self.noise)
+        if not is_traced(self.mask):
+            seen = self.mask if len(shape) == 1 else self.mask.reshape(shape[0], -1).any(axis=1)
+            _check_finite(self.y, self.mask, "y")
+            for values, name in [
+                (points, "x"),
+                *((v, "A weight") for v in per_row_values(self.op)),
+            ]:
+                _check_finite(values, seen.reshape(-1, *[1] * (values.ndim - 1)), name)
+            check_noise(self.noise, self.mask)
 
     @property
     def outputs(self) -> tuple[int, ...]:
         """The shape of the function's value: `()` or `(q,)`."""
-        return self.y.shape[1:]
+        return self.y.shape[1 : self.y.ndim - len(self.components)]
 
-    def points(self) -> Float[Array, "n d"]:
-        """The points as rows. A masked one, which may hold anything, repeats an observed one."""
-        points = jnp.reshape(self.x, (len(self.x), -1))
-        seen = jnp.reshape(self.mask, (len(points), -1)).any(axis=1, keepdims=True)
-        stand_in = jnp.nan_to_num(points[jnp.argmax(seen)], posinf=0, neginf=0)
-        return jnp.where(seen, points, stand_in[None])
+    def _sites(self) -> Sites:
+        return Sites(as_site_array(self.x, self.op), self.op, self.components)
+
+    def _clean_sites(self) -> Sites:
+        """The sites, where a masked one, which may hold anything, repeats an observed one."""
+        seen = jnp.reshape(self.mask, (len(self.x), -1)).any(axis=1)
+
+        def clean(array: Any) -> Array:
+            stand_in = jnp.nan_to_num(jnp.asarray(array)[jnp.argmax(seen)], posinf=0, neginf=0)
+            return jnp.where(seen.reshape(-1, *[1] * stand_in.ndim), array, stand_in[None])
+
+        return self._sites().map_rows(clean)
+
+    def _as_rows(self, like_y: Any) -> Any:
+        """`(n · width, q)`: rows by point and then by component, and a column for each output."""
+        outputs = math.prod(self.outputs)
+        return like_y.reshape(len(like_y), outputs, -1).swapaxes(1, 2).reshape(-1, outputs)
+
+    def _like_y(self, rows: Any) -> Any:
+        return rows.reshape(len(self.y), -1, rows.shape[1]).swapaxes(1, 2).reshape(self.y.shape)
+
+    def _count_exact(self, noise: Any) -> int:
+        exact = known_to_be_zero(noise, self.y.shape)
+        return int(self._as_rows(exact).any(axis=1).sum()) if exact.any() else 0
+
+    def _with_noise(self, noise: Any) -> Self:
+        return replace(self, noise=noise, exact_rows=self._count_exact(noise))
 
 
-def _check_shapes(x: tuple[int, ...], y: tuple[int, ...]) -> None:
-    if len(x) not in (1, 2) or len(y) not in (1, 2):
-        raise ValueError(
-            f"x must be (n,) or (n, d) and y (n,) or (n, q), but they are {x} and {y}."
-        )
-    if x[0] != y[0]:
+def _check_rows(x: tuple[int, ...], y: tuple[int, ...]) -> None:
+    if not x or not y or x[0] != y[0]:
         raise ValueError(f"x and y must have one row each per point, but have shapes {x} and {y}.")
     if 0 in x or 0 in y:
         raise ValueError(f"The data have no rows or no columns: x has shape {x} and y {y}.")
+
+
+def _shape_of_y(given: tuple[int, ...], components: tuple[int, ...]) -> tuple[int, ...]:
+    plain = (given[0], *components)
+    if given in (plain, (given[0], 1, *components)) or math.prod(given[1:] + components) == 1:
+        return plain
+    if len(given) == len(plain) + 1 and given[2:] == components:
+        return given
+    axes = "".join(f", {size}" for size in components)
+    raise ValueError(
+        f"y must be (n{axes or ','}), or (n, q{axes}) for q outputs, but has shape {given}."
+    )
 
 
 def _observed(mask: Any, x: Any, y: Any, shape: tuple[int, ...]) -> Any:
@@ -98,9 +146,6 @@ def _observed(mask: Any, x: Any, y: Any, shape: tuple[int, ...]) -> Any:
 def _check_finite(values: Any, observed: Any, name: str) -> None:
     if is_traced(values) or (finite := np.isfinite(values)).all():
         return
-    if name == "x":
-        finite, observed = finite.reshape(len(values), -1), observed.reshape(len(values), -1)
-        observed = observed.any(axis=1, keepdims=True)
     if (bad := ~finite & observed).any():
         raise ValueError(
             f"{name} is NaN or infinite in {name_rows(bad)}. Pass mask=, True where observed, "

@@ -1,41 +1,78 @@
 """Points at which a function is observed or asked for."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from gpbasis.core.arrays import as_real, name_rows
 from gpbasis.core.precision import is_traced
+from gpbasis.operators.algebra import Function, LinearOperator, as_operator
+from gpbasis.operators.derivatives import Identity
+from gpbasis.operators.sites import Sites, per_row_values
 
 
-def as_queries(x: Any, inputs: int, dtype: np.dtype) -> tuple[Float[Array, "m d"], bool]:
-    """Queries as rows, and whether they were a single point without a leading axis."""
-    points = as_real(x, "x")
-    single = points.shape == (() if inputs == 1 else (inputs,))
-    if single or (inputs == 1 and points.ndim == 1):
-        points = points.reshape(-1, inputs)
-    if points.ndim != 2 or points.shape[1] != inputs:
-        raise ValueError(
-            f"x has shape {points.shape}, but the model has {inputs} input{'s' * (inputs > 1)}: "
-            f"give shape (n, {inputs})."
+def as_optional_operator(op: Any) -> LinearOperator | None:
+    return None if op is None or isinstance(op, Identity) else as_operator(op)
+
+
+def as_site_array(x: Any, op: LinearOperator | None) -> Any:
+    """x with an axis of inputs: `(n, d)` for points, `(n, 2d)` for boxes, `(n, m, d)` for sets."""
+    kind = "point" if op is None else as_operator(op).site
+    if x.ndim == {"point": 1, "set": 2}.get(kind):
+        return x[..., None]
+    if x.ndim == (3 if kind == "set" else 2) and not (kind == "box" and x.shape[1] % 2):
+        return x
+    forms = {
+        "point": "(n,) or (n, d)",
+        "box": "(n, 2d) for ops.integral, lower corners and then upper",
+        "set": "(n, m, d) for ops.weighted_sum",
+    }
+    raise ValueError(f"x must be {forms[kind]}, but has shape {x.shape}.")
+
+
+def as_queries(x: Any, op: Any, inputs: int, dtype: np.dtype) -> tuple[Sites, bool]:
+    """Queries as sites, and whether they were a single one without a leading axis."""
+    op, given = as_optional_operator(op), as_real(x, "x")
+    kind = "point" if op is None else op.site
+    if kind == "set":
+        single = given.ndim == (1 if inputs == 1 else 2)
+    else:
+        single = given.shape == (
+            (2 * inputs,) if kind == "box" else () if inputs == 1 else (inputs,)
         )
-    if not is_traced(points) and not (finite := np.isfinite(points)).all():
-        raise ValueError(f"x is NaN or infinite in {name_rows(~finite)}.")
-    return points.astype(dtype, copy=False), single
+    array = as_site_array(given[None] if single else given, op).astype(dtype, copy=False)
+    if array.shape[-1] != inputs * (2 if kind == "box" else 1):
+        raise ValueError(
+            f"x has shape {given.shape}, but the model has {inputs} input{'s' * (inputs > 1)}."
+        )
+    for values, name in [(array, "x"), *((v, "A weight") for v in per_row_values(op))]:
+        if not is_traced(values) and not (finite := np.isfinite(values)).all():
+            raise ValueError(f"{name} is NaN or infinite in {name_rows(~finite)}.")
+    return Sites(array, op), single
 
 
-def evaluate_at(
-    function: Callable[..., Any], points: Array, shape: tuple[int, ...], name: str
-) -> Array:
-    """A user's function of one point, which gives a number or an array of `shape`, at each."""
+@contextlib.contextmanager
+def written_in_jax(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise TypeError(
+            f"The {name} function must be written with jax.numpy, not numpy, math or `if` on x."
+        ) from error
+
+
+def with_shape(function: Callable[..., Any], shape: tuple[int, ...], name: str) -> Function:
+    """A user's function of one point, which may give one number for all of `shape`."""
 
     def at(point: Array) -> Array:
-        value = jnp.asarray(function(point), points.dtype)
+        with written_in_jax(name):
+            value = jnp.asarray(function(point), point.dtype)
         if value.shape in ((), (1,)):
             return jnp.broadcast_to(value.reshape(()), shape)
         if value.size != math.prod(shape):
@@ -45,9 +82,4 @@ def evaluate_at(
             )
         return value.reshape(shape)
 
-    try:
-        return jax.vmap(at)(points)
-    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-        raise TypeError(
-            f"The {name} function must be written with jax.numpy, not numpy, math or `if` on x."
-        ) from error
+    return at

@@ -21,8 +21,8 @@ def average(values: Table, observed: Flags) -> Float[Array, " k"]:
 
 def spread(deviations: Table, observed: Flags, fallback: Array) -> Float[Array, " k"]:
     """Root mean square of each column. Where that is 0, |fallback|, or else 1."""
-    count = jnp.maximum(observed.sum(axis=0), 1).astype(deviations.dtype)
-    square = jnp.sum(jnp.where(observed, deviations, 0) ** 2, axis=0) / count
+    count = jnp.maximum(observed.sum(axis=0), 1).astype(deviations.real.dtype)
+    square = jnp.sum(jnp.abs(jnp.where(observed, deviations, 0)) ** 2, axis=0) / count
     fallback = jnp.where(fallback == 0, 1, jnp.abs(fallback))
     return jnp.where(square == 0, fallback, jnp.sqrt(jnp.where(square == 0, 1, square)))
 
@@ -50,7 +50,9 @@ class Scales(NamedTuple):
     may_center: bool
 
     def columns(self, dims: tuple[int, ...] | None) -> Self:
-        return self if dims is None else self._replace(points=self.points[:, np.array(dims)])
+        return (
+            self if dims is None else self._replace(points=self.points[:, np.array(dims, np.int32)])
+        )
 
     def with_detail(self, detail: float | Array) -> Self:
         return self._replace(guess=self.guess._replace(detail=detail))
@@ -62,6 +64,22 @@ class Scales(NamedTuple):
         center = self.center()
         return spread(self.points - center[None], self.observed[:, None], center)
 
+    def range(self) -> Float[Array, "d 2"]:
+        """The lowest and highest value of each column, widened if they are equal."""
+        seen = self.observed[:, None]
+        low = jnp.min(self.points, axis=0, where=seen, initial=jnp.inf)
+        high = jnp.max(self.points, axis=0, where=seen, initial=-jnp.inf)
+        margin = jnp.where(low == high, jnp.maximum(jnp.abs(low), 1), 0)
+        return jnp.stack([low - margin, high + margin], axis=1)
+
+    def probes(self, count: int) -> Float[Array, "k d"]:
+        """Points spread over the observed rows by rank, so masking a row equals deleting it."""
+        rank = jnp.cumsum(self.observed)
+        wanted = (jnp.arange(count) + 0.5) / count * rank[-1]
+        return self.points[
+            jnp.searchsorted(rank, wanted, method="compare_all" if count < 64 else "scan")
+        ]
+
     def lengthscale(self) -> Float[Array, " d"]:
         broad = self.points.shape[1] ** 0.5
         if isinstance(self.guess.detail, float) and self.guess.detail == 0:
@@ -71,11 +89,8 @@ class Scales(NamedTuple):
 
     def _spacing(self) -> Float[Array, ""]:
         """The typical distance to the nearest other point, in units of the spread."""
-        points = jax.lax.stop_gradient((self.points - self.center()[None]) / self.spread()[None])
-        # Probes go by rank among the observed rows, so masking a row equals deleting it.
-        rank = jnp.cumsum(self.observed)
-        probes = jnp.argmax(rank[None] > (jnp.arange(32) * rank[-1] // 32)[:, None], axis=1)
-        squares = jnp.sum((points[probes][:, None] - points[None]) ** 2, axis=-1)
+        differences = (self.probes(32)[:, None] - self.points[None]) / self.spread()[None, None]
+        squares = jax.lax.stop_gradient(jnp.sum(differences**2, axis=-1))
         apart = self.observed[None] & (squares > jnp.finfo(squares.dtype).eps ** 1.5)
         nearest = jnp.min(jnp.where(apart, squares, 1e4), axis=1)
         return jnp.exp(jnp.mean(jnp.log(nearest)) / 2)

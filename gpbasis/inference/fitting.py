@@ -20,7 +20,7 @@ from gpbasis.inference.lbfgs import LBFGS
 from gpbasis.inference.objective import Objective
 from gpbasis.inference.result import ConvergenceWarning, Fit
 from gpbasis.inference.starts import guessed_starts, scattered
-from gpbasis.models.base import NOT_FINITE, Model, prepare, verified_posterior
+from gpbasis.models.base import Model, prepare, verified_posterior
 from gpbasis.models.solution import Solution
 
 _DEFAULT_STEPS = 1000
@@ -141,8 +141,8 @@ def _search(
     ends = [_run(on_device, _member(descents, i), steps, optimizer, progress) for i in chosen]
     best = min(ends, key=lambda descent: descent.best.loss)
     if steps and not np.isfinite(best.best.loss):
-        if not np.isfinite(min(losses)):
-            raise ValueError(f"The evidence of {objective.model!r} is not finite. {NOT_FINITE}")
+        # If the evidence itself is at fault, the solution can say why.
+        _solve(on_device, best.best.z)[1].verify(objective.dataset)
         raise ValueError(
             f"The gradient for {objective.model!r} is not finite. A kernel of your own needs a "
             "gradient where x = x2, which the square root of a distance lacks: take the root of "

@@ -58,9 +58,9 @@ class Fit:
             for path, parameter in parameters_of((self.model, dataset))
         }
 
-    def predict(self, x: Any, *, noise: Any = False) -> Prediction:
+    def predict(self, x: Any, *, op: Any = None, noise: Any = False) -> Prediction:
         """`posterior.predict`."""
-        return self.posterior.predict(x, noise=noise)
+        return self.posterior.predict(x, op=op, noise=noise)
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
         """`posterior.plot`."""
@@ -75,7 +75,7 @@ class Fit:
         if np.any(self.posterior.jitter):
             rows["jitter"] = describe(self.posterior.jitter)
         status = "converged in" if self.converged else "NOT converged after"
-        count = self.posterior._dataset.used.any(axis=1).sum()
+        count = sum(b._as_rows(b.mask).any(axis=1).sum() for b in self.posterior._dataset.blocks)
         width = max(map(len, rows))
         table = (f"  {name:<{width}}  {text}" for name, text in rows.items())
         return "\n".join([f"{title} to {count:,} rows: {status} {self.steps} steps", *table])

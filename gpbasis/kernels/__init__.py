@@ -1,6 +1,7 @@
 """Covariance functions. Combine them with `+` and `*`, or subclass `Kernel`."""
 
 from gpbasis.kernels.base import Kernel, Product, Sum
+from gpbasis.kernels.mercer import Mercer
 from gpbasis.kernels.periodic import Periodic
 from gpbasis.kernels.polynomial import Constant, Linear, Polynomial
 from gpbasis.kernels.stationary import (
@@ -22,6 +23,7 @@ __all__ = [
     "Matern32",
     "Matern52",
     "Matern72",
+    "Mercer",
     "Periodic",
     "Polynomial",
     "Product",

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpbasis.core.arrays import as_real
+from gpbasis.core.arrays import in_one_precision
 from gpbasis.core.component import Component, replace
 from gpbasis.core.memory import require_memory
 from gpbasis.core.parameters import Free, is_unset, shape_of, start
-from gpbasis.core.precision import FLOAT32, boundary, is_traced, precision_of, x64_enabled
+from gpbasis.core.precision import boundary
 from gpbasis.core.trees import adopt, resolve
 from gpbasis.data.scales import Scales
 
@@ -72,7 +72,7 @@ class Kernel(Component):
 
     def matrix(self, X: Any, X2: Any = None) -> Block:
         """The covariances between the rows of X and those of X2, or of X with itself."""
-        arrays = _in_one_precision(self, X, X if X2 is None else X2)
+        arrays = in_one_precision(self, X, X if X2 is None else X2)
         first, second = (a.reshape(-1, 1) if a.ndim < 2 else a for a in arrays)
         if first.ndim != 2 or first.shape[1:] != second.shape[1:]:
             shapes = " and ".join(str(array.shape) for array in arrays)
@@ -102,6 +102,9 @@ class Kernel(Component):
         """`__call__` for all pairs. Override it where whole blocks can be had faster."""
         return jax.vmap(lambda x: jax.vmap(lambda x2: self(x, x2))(X2))(X)
 
+    def _check(self, inputs: int) -> None:
+        """Refuse points of this many columns, counted after `dims`, if they do not suit."""
+
     def _parts(self) -> Iterator["Kernel"]:
         """The kernels that this one is built from."""
         nodes = jax.tree.leaves(list(vars(self).values()), is_leaf=lambda n: isinstance(n, Kernel))
@@ -129,7 +132,7 @@ class Kernel(Component):
         return replace(self, amplitude=np.ones(())) if unstated else self
 
 
-def _select(kernel: Kernel, *arrays: Array) -> tuple[Any, ...]:
+def select(kernel: Kernel, *arrays: Array) -> tuple[Any, ...]:
     """The kernel without its `dims`, and the columns that it acts on."""
     if kernel.dims is None:
         return kernel, *arrays
@@ -138,7 +141,7 @@ def _select(kernel: Kernel, *arrays: Array) -> tuple[Any, ...]:
 
 def block(kernel: Kernel, X: Points, X2: Points) -> Block:
     """The matrix of a resolved kernel."""
-    kernel, X, X2 = _select(kernel, X, X2)
+    kernel, X, X2 = select(kernel, X, X2)
     return kernel._block(X, X2)
 
 
@@ -175,17 +178,24 @@ def check_inputs(kernel: Kernel, inputs: int) -> None:
                 f"{name}'s {field} has shape {shape}, but the kernel acts on {inputs} column(s): "
                 f"give one number, or shape ({inputs},)."
             )
-    if isinstance(kernel, Sum | Product):
-        for part in kernel._parts():
-            check_inputs(part, inputs)
+    kernel._check(inputs)
 
 
-def _in_one_precision(kernel: Kernel, *points: Any) -> list[Any]:
-    arrays = [as_real(x, "x") for x in points]
-    traced = [array for array in arrays if is_traced(array)]
-    rounded = not x64_enabled() and is_traced(kernel, arrays)
-    dtype = FLOAT32 if rounded else precision_of(*(traced or arrays))
-    return [array.astype(dtype) for array in arrays]
+def check_order(kernel: Kernel, order: int) -> None:
+    for part in walk(kernel):
+        if order > part.smoothness:
+            smoother = {1: "Matern32, Matern52 or RBF", 2: "Matern52 or RBF", 3: "Matern72 or RBF"}
+            raise ValueError(
+                f"{type(part).__name__} describes functions with {part.smoothness} derivative(s), "
+                f"too few for an operator of order {order}. Use {smoother.get(order, 'RBF')}."
+            )
+
+
+def as_kernel(kernel: Any) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        hint = f" Write {kernel.__name__}()." if isinstance(kernel, type) else ""
+        raise TypeError(f"Expected an instance of kernels.Kernel, but got {kernel!r}.{hint}")
+    return adopt(kernel)
 
 
 @boundary
@@ -199,7 +209,7 @@ def _with_plain_arguments(formula: Callable[..., Any]) -> Any:
 
     @boundary
     def evaluate(x: Point, x2: Point, kernel: Kernel) -> Scalar:
-        plain = _select(resolve(kernel, x.dtype), jnp.asarray(x), jnp.asarray(x2))
+        plain = select(resolve(kernel, x.dtype), jnp.asarray(x), jnp.asarray(x2))
         value = jnp.asarray(formula(*plain), x.dtype)
         if value.size != 1:
             raise ValueError(
@@ -210,7 +220,7 @@ def _with_plain_arguments(formula: Callable[..., Any]) -> Any:
 
     @functools.wraps(formula)
     def call(self: Kernel, x: Any, x2: Any) -> Scalar:
-        x, x2 = (p.reshape(1) if p.ndim == 0 else p for p in _in_one_precision(self, x, x2))
+        x, x2 = (p.reshape(1) if p.ndim == 0 else p for p in in_one_precision(self, x, x2))
         if x.ndim != 1 or x.shape != x2.shape:
             raise ValueError(
                 f"A kernel takes two points of one shape (d,), but got {x.shape} and {x2.shape}. "
@@ -244,6 +254,10 @@ class Sum(Kernel):
 
     def __call__(self, x: Any, x2: Any) -> Any:
         return functools.reduce(operator.add, (term(x, x2) for term in self.terms))
+
+    def _check(self, inputs: int) -> None:
+        for part in self._parts():
+            check_inputs(part, inputs)
 
     def _block(self, X: Points, X2: Points) -> Block:
         return functools.reduce(operator.add, (block(term, X, X2) for term in self.terms))
@@ -292,6 +306,10 @@ class Product(Kernel):
 
     def __call__(self, x: Any, x2: Any) -> Any:
         return functools.reduce(operator.mul, (factor(x, x2) for factor in self.factors))
+
+    def _check(self, inputs: int) -> None:
+        for part in self._parts():
+            check_inputs(part, inputs)
 
     def _block(self, X: Points, X2: Points) -> Block:
         return functools.reduce(operator.mul, (block(factor, X, X2) for factor in self.factors))

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import numpy as np
@@ -24,6 +24,8 @@ M = TypeVar("M", bound="Model")
 class Model(Component):
     """A prior over functions. Parameters count as they stand, and `None` at its start."""
 
+    _honours_exact_rows: ClassVar[bool] = True
+
     def __check_init__(self) -> None:
         check_ties(self, lambda path: keystr(path).lstrip("."))
 
@@ -31,7 +33,8 @@ class Model(Component):
         """The log marginal likelihood of the data, in their own units."""
         evidence = _log_evidence(prepare(self, data), self)
         if not is_traced(evidence) and not np.isfinite(evidence):
-            raise ValueError(f"The evidence of {self!r} is {evidence}. {NOT_FINITE}")
+            # Conditioning fails too, and can say why.
+            self.condition(data)
         return evidence
 
     def condition(self, data: Data) -> Posterior:
@@ -41,6 +44,10 @@ class Model(Component):
     @abc.abstractmethod
     def _check(self, dataset: Dataset) -> None:
         """Refuse, from shapes alone, data that this model cannot take."""
+
+    @abc.abstractmethod
+    def _check_order(self, inputs: int, order: int) -> None:
+        """Refuse derivatives that the model's functions do not have."""
 
     @abc.abstractmethod
     def _guesses(self, dataset: Dataset) -> list[Guess]:
@@ -63,12 +70,6 @@ class Model(Component):
         """Called unresolved, since a solution has to leave `jit` holding the model."""
 
 
-NOT_FINITE = (
-    "Either the kernel is not positive definite, or the kernel, mean or noise is not finite "
-    "at some point, or the numbers overflow this precision."
-)
-
-
 def parameter_key(path: KeyPath, dataset: Dataset) -> str:
     """The key of a place in `(model, dataset)`, such as `kernel.amplitude` or `noise[1]`."""
     if keystr(path[:1]) == "[0]":
@@ -84,7 +85,7 @@ def prepare(model: Model, data: Data) -> Dataset:
     dataset = Dataset(data)
     model._check(dataset)
     check_ties((model, dataset), functools.partial(parameter_key, dataset=dataset))
-    return dataset.without_exact_repeats()
+    return dataset.without_exact_repeats() if model._honours_exact_rows else dataset
 
 
 def with_starts(model: M, dataset: Dataset, guess: Guess | None = None) -> tuple[M, Dataset]:
@@ -132,7 +133,5 @@ def _condition(dataset: Dataset, model: Model) -> Posterior:
 
 def verified_posterior(model: Model, dataset: Dataset, solution: Solution) -> Posterior:
     if not is_traced(solution):
-        if not np.isfinite(np.asarray(solution.log_evidence)):
-            raise ValueError(f"{model!r} cannot be conditioned on these data. {NOT_FINITE}")
         solution.verify(dataset)
     return Posterior(model, dataset, solution)

@@ -1,22 +1,29 @@
 """The exact Gaussian process (Rasmussen and Williams, chapter 2)."""
 
-from typing import Self
+import functools
+import math
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from gpbasis.bases.base import dense_design
 from gpbasis.core.component import replace
-from gpbasis.core.gaussian import log_density, whitened_log_density
+from gpbasis.core.gaussian import Trend, log_density, whiten
 from gpbasis.core.linalg import factorize, inverse, solve, symmetric
 from gpbasis.core.memory import require_memory
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.tiled import Band, Panel, Tiled
-from gpbasis.core.trees import resolve
-from gpbasis.data.dataset import Dataset
-from gpbasis.kernels.base import Kernel, block, diagonal, term_of
+from gpbasis.core.trees import adopt, resolve
+from gpbasis.core.weights import Prior
+from gpbasis.data.dataset import Dataset, Rows
+from gpbasis.kernels.base import Kernel, term_of
+from gpbasis.kernels.functionals import cross_covariance, variances
+from gpbasis.models.expansion import Expansion, design_of
 from gpbasis.models.process import Process
-from gpbasis.models.solution import PerOutput, Points, Solution
+from gpbasis.models.solution import PerOutput, Solution
+from gpbasis.operators.sites import Sites
 
 
 class GP(Process):
@@ -25,7 +32,8 @@ class GP(Process):
     Args:
         kernel: The prior covariance.
         mean: `None` for the average of the observed values, a number, a `Real` to learn one, or
-            a function of one point.
+            a function of one point. The coefficients of a basis are marginalised under a flat
+            prior, and those of a `LinearModel` under its own.
 
     >>> import gpbasis as gb
     >>> model = GP(gb.kernels.RBF(1.0, 1.0), mean=0.0)
@@ -37,148 +45,213 @@ class GP(Process):
     __init__ = Process.__init__
 
     def _check(self, dataset: Dataset) -> None:
-        super()._check(dataset)
-        matrices = 1 + dataset.used.shape[1]
         require_memory(
-            matrices * dataset.size**2 * dataset.dtype.itemsize,
+            (1 + math.prod(dataset.outputs)) * dataset.size**2 * dataset.dtype.itemsize,
             f"An exact GP on {dataset.size:,} rows",
             "Use a sparse approximation such as FITC, or fewer rows.",
         )
+        super()._check(dataset)
 
-    def _per_output(self, dataset: Dataset) -> tuple[Points, Array, tuple[Array, Array, Array]]:
-        """The points, the log-Jacobian of scaling every output to the kernel's size, and for
-        each output its scaled residual, scaled noise variance and mask."""
-        points, values, observed = dataset.rows()
-        scale = self._output_scales(points.dtype)[None]
-        residual = jnp.where(observed, values - self._mean_at(points), 0) / scale
-        log_jacobian = -jnp.sum(jnp.where(observed, jnp.log(scale), 0))
-        return (
-            points,
-            log_jacobian,
-            (residual.T, (dataset.noise_variance() / scale**2).T, observed.T),
-        )
+    def _map_outputs(self, dataset: Dataset, function: Any) -> tuple[Array, Any]:
+        """`function(covariance, residual, observed, features, prior)` for each output, scaled to
+        the kernel's size, and the log-Jacobian of that scaling."""
+        rows, scales = dataset.rows(), self._output_scales(dataset.dtype)
+        residual = jnp.where(rows.observed, rows.values - rows.measure(self._fixed_mean()).T, 0)
+
+        def scaled(output: Array, scale: Array, residual: Array, noise: Array, seen: Array) -> Any:
+            features, prior = None, Prior()
+            if self._trend is not None:
+                features = jnp.where(seen[:, None], design_of(self._trend.basis, rows).T / scale, 0)
+                prior = self._trend._prior(dataset.inputs, output)
+            covariance = _covariance(self.kernel, rows, noise / scale**2, seen)
+            return function(covariance, residual / scale, seen, features, prior)
+
+        outputs = np.arange(len(scales), dtype=np.int32)
+        noise = dataset.noise_variance()
+        results = map_leading(scaled, outputs, scales, residual.T, noise.T, rows.observed.T)
+        return -jnp.sum(jnp.where(rows.observed, jnp.log(scales)[None], 0)), results
 
     def _log_evidence(self, dataset: Dataset) -> Float[Array, ""]:
-        points, log_jacobian, outputs = self._per_output(dataset)
+        def evidence(
+            covariance: Tiled, residual: Array, seen: Array, features: Any, prior: Prior
+        ) -> Array:
+            if prior.mean is not None:
+                residual -= features @ prior.mean
+            if prior.root is not None:
+                features @= prior.root
+            trend = None if features is None else Trend(features, prior.flat)
+            return log_density(covariance, residual, seen, trend)
 
-        def evidence(residual: Array, noise: Array, observed: Array) -> Array:
-            return log_density(
-                _covariance(self.kernel, points, noise, observed), residual, observed
-            )
-
-        return log_jacobian + jnp.sum(map_leading(evidence, *outputs))
+        log_jacobian, evidences = self._map_outputs(dataset, evidence)
+        return log_jacobian + jnp.sum(evidences)
 
     def _solve(self, dataset: Dataset) -> "ExactSolution":
-        plain, dataset = resolve((self, dataset), dataset.dtype)
-        points, log_jacobian, outputs = plain._per_output(dataset)
-
-        def solve_output(residual: Array, noise: Array, observed: Array) -> tuple[Array, ...]:
-            covariance = _covariance(plain.kernel, points, noise, observed)
+        def condition(covariance: Tiled, residual: Array, *others: Any) -> Any:
             factor, jitter = factorize(covariance)
-            whitened = solve(factor, residual)
-            weights = solve(factor, whitened, transpose=True)
-            evidence = whitened_log_density(factor, whitened, observed)
+            whitened = whiten(factor, residual, *others)
+            weights = solve(factor, whitened.residual, transpose=True)
             slack = (covariance.jittered_diagonal(jitter) - covariance.diagonal) * weights
-            misfit = jnp.abs(slack) / jnp.maximum(jnp.max(jnp.abs(residual)), 1e-30)
-            return factor, whitened, weights, misfit, jitter, evidence
+            # Rows differ in units, so each is measured by its prior standard deviation.
+            unit = jnp.sqrt(jnp.where(covariance.magnitude > 0, covariance.magnitude, jnp.inf))
+            misfit = jnp.abs(slack / unit) / jnp.maximum(jnp.max(jnp.abs(residual / unit)), 1e-30)
+            return factor, jitter, whitened, weights, misfit
 
-        factor, whitened, weights, misfit, jitter, evidence = map_leading(solve_output, *outputs)
+        plain, resolved = resolve((self, dataset), dataset.dtype)
+        log_jacobian, (factor, jitter, whitened, weights, misfit) = plain._map_outputs(
+            resolved, condition
+        )
+        trend, found = None, whitened.weights
+        if self._trend is not None:
+            trend = Expansion(self._trend.basis, found.mean, found.root, found.determined)
+        rows = resolved.rows()
         return ExactSolution(
-            log_evidence=log_jacobian + jnp.sum(evidence),
+            log_evidence=log_jacobian + jnp.sum(whitened.log_density),
             jitter=jitter,
             prior=self,
-            points=points,
-            observed=outputs[2],
+            sites=adopt(rows.sites),
+            observed=rows.observed.T,
             factor=factor,
-            whitened_residual=whitened,
+            whitened_residual=whitened.residual,
             weights=weights,
             misfit=misfit,
+            trend=trend,
+            whitened_features=whitened.features,
         )
 
 
-def _covariance(kernel: Kernel, points: Points, noise: Array, observed: Array) -> Tiled:
+def _covariance(kernel: Kernel, rows: Rows, noise: Array, observed: Array) -> Tiled:
     """K + noise, in which a row that was not observed is independent of all others."""
-    band = Band(0, len(points))
+    bands = [
+        Band.square(offset, len(sites), sites.width, sites.evaluations)
+        for sites, offset in zip(rows.sites, rows.offsets(), strict=False)
+    ]
 
-    def tile(i: Array, j: Array) -> Array:
-        (X, seen), (X2, seen2) = (band.take((points, observed), index) for index in (i, j))
-        return jnp.where(seen[:, None] & seen2[None], block(kernel, X, X2), 0)
+    def part(group: int, index: Array) -> tuple[Sites, Array]:
+        sites = rows.sites[group].map_rows(lambda array: bands[group].take(array, index))
+        return sites, bands[group].take_rows(observed, index)
 
-    variance = jnp.where(observed, diagonal(kernel, points) + noise, 1)
-    return Tiled((Panel(tile, band, band),), variance, jnp.where(observed, variance, 0))
+    def tile(down: int, across: int, i: Array, j: Array) -> Array:
+        (first, seen), (second, seen2) = part(down, i), part(across, j)
+        return jnp.where(seen[:, None] & seen2[None], cross_covariance(kernel, first, second), 0)
+
+    panels = tuple(
+        Panel(functools.partial(tile, down, across), bands[down], bands[across])
+        for down in range(len(bands))
+        for across in range(down + 1)
+    )
+    variance = jnp.concatenate([variances(kernel, sites) for sites in rows.sites]) + noise
+    return Tiled(panels, jnp.where(observed, variance, 1), jnp.where(observed, variance, 0))
 
 
 class ExactSolution(Solution):
-    """For each output: L with LLᵀ = K + noise, L⁻¹r for r = y − mean, and the weights L⁻ᵀL⁻¹r."""
+    """For each output, in the kernel's units: L with LLᵀ = K + noise, L⁻¹r for r = y − mean, and
+    the weights L⁻ᵀL⁻¹r. A basis mean H w adds the posterior of w, and L⁻¹H."""
 
     prior: GP
-    points: Float[Array, "n d"]
+    sites: tuple[Sites, ...]
     observed: Bool[Array, "q n"]
     factor: Float[Array, "q n n"]
     whitened_residual: Float[Array, "q n"]
     weights: Float[Array, "q n"]
     # How far jitter moved the fit from each row, as a fraction of the largest residual.
     misfit: Float[Array, "q n"]
+    trend: Expansion | None
+    whitened_features: Float[Array, "q n p"] | None
 
     @property
     def width(self) -> int:
-        return len(self.points)
+        return sum(len(sites) * sites.evaluations for sites in self.sites)
+
+    def expansion(self) -> Expansion:
+        return super().expansion() if self.trend is None else self.trend
 
     def _plain(self) -> tuple[GP, Float[Array, " q"]]:
-        prior = resolve(self.prior, self.points.dtype)
-        return prior, prior._output_scales(self.points.dtype)
+        prior = resolve(self.prior, self.factor.dtype)
+        return prior, prior._output_scales(self.factor.dtype)
 
-    def _whiten(self, cross_covariance: Array) -> Float[Array, "q n m"]:
-        def whiten(factor: Array, observed: Array) -> Array:
-            return solve(factor, jnp.where(observed[:, None], cross_covariance, 0))
+    def _cross_covariance(self, sites: Sites) -> Float[Array, "n m"]:
+        kernel, groups = resolve((self.prior.kernel, self.sites), self.factor.dtype)
+        return jnp.concatenate([cross_covariance(kernel, group, sites) for group in groups])
 
-        return map_leading(whiten, self.factor, self.observed)
+    def _prior_mean(self, sites: Sites) -> PerOutput:
+        """The mean function, with a basis's coefficients at their posterior mean."""
+        prior, _ = self._plain()
+        if self.trend is None or prior._trend is None:
+            return sites.measure(prior._fixed_mean()).T
+        return (self.trend.coef @ dense_design(prior._trend.basis, sites)).T
 
-    def mean(self, points: Points) -> PerOutput:
+    def _whiten(self, sites: Sites) -> tuple[Float[Array, "q n m"], Float[Array, "q p m"]]:
+        """A and B, in y's units, such that the posterior covariance is K − AᵀA + BᵀB."""
         prior, scale = self._plain()
-        shift = self.weights @ block(prior.kernel, self.points, points)
-        return prior._mean_at(points) + shift.T * scale[None]
+        covariance = self._cross_covariance(sites)
 
-    def marginals(self, points: Points) -> tuple[PerOutput, PerOutput]:
+        def whiten(factor: Array, observed: Array, scale: Array) -> Array:
+            return solve(factor, jnp.where(observed[:, None], scale * covariance, 0))
+
+        whitened = map_leading(whiten, self.factor, self.observed, scale)
+        if self.trend is None or self.whitened_features is None:
+            return whitened, whitened[:, :0]
+        unexplained = -jnp.einsum("qnp,qnm->qpm", self.whitened_features, whitened)
+        if prior._trend is not None:
+            unexplained += dense_design(prior._trend.basis, sites)[None]
+        return whitened, self.trend.root.mT @ unexplained
+
+    def mean(self, sites: Sites) -> PerOutput:
+        shift = self.weights @ self._cross_covariance(sites)
+        return self._prior_mean(sites) + shift.T * self._plain()[1][None]
+
+    def marginals(self, sites: Sites) -> tuple[PerOutput, PerOutput]:
         prior, scale = self._plain()
         # Taking the mean from here too lets the solve overwrite the cross-covariance.
-        whitened = self._whiten(block(prior.kernel, self.points, points))
+        whitened, from_trend = self._whiten(sites)
         shift = jnp.einsum("qn,qnm->mq", self.whitened_residual, whitened)
         explained = jnp.einsum("qnm,qnm->mq", whitened, whitened)
-        variance = jnp.maximum(diagonal(prior.kernel, points)[:, None] - explained, 0)
-        return prior._mean_at(points) + shift * scale[None], variance * scale[None] ** 2
+        before = jnp.outer(variances(prior.kernel, sites), scale**2)
+        variance = jnp.maximum(before - explained, 0) + jnp.sum(from_trend**2, axis=1).T
+        return self._prior_mean(sites) + shift, variance
 
-    def joint(self, points: Points) -> tuple[Array, Array]:
+    def joint(self, sites: Sites) -> tuple[Array, Array]:
         prior, scale = self._plain()
-        whitened = self._whiten(block(prior.kernel, self.points, points))
-        before = block(prior.kernel, points, points)
+        before = cross_covariance(prior.kernel, sites, sites)
 
-        def remaining(whitened: Array) -> Array:
-            after = symmetric(before - whitened.T @ whitened)
-            return jnp.where(jnp.eye(len(points), dtype=bool), jnp.maximum(after, 0), after)
+        def remaining(whitened: Array, from_trend: Array, scale: Array) -> tuple[Array, Array]:
+            after = symmetric(scale**2 * before - whitened.T @ whitened)
+            after = jnp.where(jnp.eye(len(after), dtype=bool), jnp.maximum(after, 0), after)
+            added = from_trend.T @ from_trend
+            return after + added, scale**2 * jnp.diagonal(before) + jnp.diagonal(added)
 
-        covariance = map_leading(remaining, whitened) * scale[:, None, None] ** 2
-        return covariance, jnp.diagonal(before)[None] * scale[:, None] ** 2
+        return map_leading(remaining, *self._whiten(sites), scale)
 
     def leave_one_out(self, dataset: Dataset) -> tuple[PerOutput, PerOutput]:
         # Rasmussen and Williams, 5.12.
         scale = self._plain()[1][None]
-        precision = map_leading(lambda f: jnp.diagonal(inverse(f, after=f[0, 0])), self.factor).T
-        return dataset.rows().values - scale * self.weights.T / precision, scale**2 / precision
+        precision = map_leading(lambda f: jnp.diagonal(inverse(f, after=f[0, 0])), self.factor)
+        if self.trend is not None:
+            spread = self.whitened_features @ self.trend.root
+            spread = map_leading(functools.partial(solve, transpose=True), self.factor, spread)
+            precision -= jnp.sum(spread**2, axis=-1)
+        return dataset.rows().values - scale * (self.weights / precision).T, scale**2 / precision.T
 
     def component(self, index: int) -> Self:
         kernel = term_of(self.prior.kernel, index)
-        prior = replace(self.prior, kernel=kernel, mean=np.zeros((), self.points.dtype))
+        prior = replace(self.prior, kernel=kernel, mean=np.zeros((), self.factor.dtype))
         return replace(self, prior=prior)
 
     def verify(self, dataset: Dataset) -> None:
+        if self.trend is not None and np.isfinite(np.asarray(self.factor)[:, -1, -1]).all():
+            self.trend.verify(dataset)
+        if not np.isfinite(np.asarray(self.log_evidence)):
+            raise ValueError(
+                f"{self.prior!r} has no finite evidence on these data. Either the kernel is not "
+                "positive definite, or the kernel, mean or noise is not finite at some point, or "
+                "the numbers overflow this precision."
+            )
         misfit = np.asarray(self.misfit).max(axis=0)
         if misfit.max() > max(1e-2, 300 * np.finfo(misfit.dtype).eps ** 0.5):
-            worst = np.sort(np.argsort(-misfit)[:2])
-            rows = worst if dataset.kept is None else np.asarray(dataset.kept)[worst]
+            rows = dataset.name_rows(np.sort(np.argsort(-misfit)[:2]).tolist())
             raise ValueError(
                 f"No function under {self.prior.kernel!r} meets these observations to within "
-                f"their noise: the closest misses {dataset.name_rows(rows.tolist())} by up to "
-                f"{misfit.max():.0%} of the size of y. Give a larger noise, or noise=None to "
-                "learn it, or take a rougher kernel or a shorter lengthscale."
+                f"their noise: the closest misses {rows} by up to {misfit.max():.0%} of the size "
+                "of y. Give a larger noise, or noise=None to learn it, or take a rougher kernel "
+                "or a shorter lengthscale."
             )

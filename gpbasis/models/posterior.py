@@ -11,19 +11,19 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from gpbasis import plotting
+from gpbasis.bases import chaos
 from gpbasis.core.arrays import as_count, as_finite
-from gpbasis.core.component import replace
-from gpbasis.core.linalg import factorize
 from gpbasis.core.memory import require_memory
-from gpbasis.core.precision import boundary, is_traced
-from gpbasis.core.streaming import call_in_batches, map_chunks, map_leading
-from gpbasis.core.tiled import Tiled
-from gpbasis.core.trees import resolve, same
+from gpbasis.core.precision import boundary, is_traced, to_host
+from gpbasis.core.streaming import call_in_batches
+from gpbasis.core.trees import resolve, same, tie
 from gpbasis.data.dataset import Data, Dataset
 from gpbasis.data.noise import as_noise, check_noise, is_per_row, noise_variance
 from gpbasis.data.points import as_queries
+from gpbasis.models.expansion import Expansion, by_row
 from gpbasis.models.prediction import Prediction
 from gpbasis.models.solution import Solution
+from gpbasis.operators.sites import Sites
 
 
 @jax.tree_util.register_dataclass
@@ -51,6 +51,7 @@ class Posterior:
     @property
     @boundary
     def log_evidence(self) -> Any:
+        """NaN for collocation and projection, which have no model of the data."""
         return self._solution.log_evidence
 
     @property
@@ -59,41 +60,66 @@ class Posterior:
         """What was added to each variance to factorise the covariance, as a fraction of it."""
         return self._solution.jitter.reshape(self._dataset.outputs)
 
+    @property
     @boundary
-    def __call__(self, x: Any) -> Any:
+    def coef(self) -> Any:
+        """The mean of the basis's coefficients: `(p,)`, or `(p, q)` for q outputs."""
+        return to_host(self._solution.expansion().coef).T.reshape(-1, *self._dataset.outputs)
+
+    @property
+    @boundary
+    def coef_cov(self) -> Any:
+        """Their covariance, with rows ordered by term and then by output."""
+        return _coef_cov(self._solution.expansion())
+
+    def moments(self) -> tuple[Any, Any]:
+        """The mean and variance of the mean function, under an orthonormal basis's density."""
+        return chaos.moments(self._basis(), self.coef)
+
+    def sobol(self) -> chaos.Sobol:
+        """Each input's share of that variance: `.first` alone, and `.total` with interactions."""
+        return chaos.sobol(self._basis(), self.coef)
+
+    @boundary
+    def __call__(self, x: Any, *, op: Any = None) -> Any:
         """The mean at x."""
-        return self._stream(functools.partial(_mean, self._solution), x)
+        return self._stream(functools.partial(_mean, self._solution), *self._queries(x, op))
 
     @boundary
-    def predict(self, x: Any, *, noise: Any = False) -> Prediction:
-        """The function's mean and variance at each point of x.
+    def predict(self, x: Any, *, op: Any = None, noise: Any = False) -> Prediction:
+        """The mean and variance of the function, or of `op` applied to it, at each row of x.
 
-        With `noise=True` they are those of a new observation with the data's noise. A number
-        gives the standard deviation of that noise instead.
+        With `noise=True` they are those of a new observation, with the noise of the block that
+        has the same operator. A number gives the standard deviation of that noise instead.
         """
+        sites, single = self._queries(x, op)
         if isinstance(noise, bool | np.bool_):
-            noise = self._data_noise("noise=True") if noise else None
+            noise = self._data_noise(sites.op, "noise=True") if noise else None
         elif noise is not None:
-            return self._with_stated_noise(self.predict(x), noise)
-        return self._stream(functools.partial(_marginals, self._solution, noise), x)
+            return self._with_stated_noise(self.predict(x, op=op), noise)
+        outputs = self._dataset.outputs
+        return self._stream(
+            functools.partial(_marginals, outputs, self._solution, noise), sites, single
+        )
 
     @boundary
-    def covariance(self, x: Any) -> Any:
-        """The joint covariance at x, with rows ordered by point and then by output."""
-        points, _ = as_queries(x, self._dataset.inputs, self.dtype)
-        self._require_joint(len(points) * math.prod(self._dataset.outputs), "A joint covariance")
-        return _covariance(self._solution, points)
+    def covariance(self, x: Any, op: Any = None) -> Any:
+        """The joint covariance at x, with rows ordered by point, then output, then component."""
+        sites, _ = self._queries(x, op)
+        rows = len(sites) * sites.width * math.prod(self._dataset.outputs)
+        self._require_joint("A joint covariance", sites, rows * (rows + self._solution.width))
+        return _covariance(self._solution, sites)
 
     @boundary
-    def sample(self, key: PRNGKeyArray, x: Any, n: int = 1) -> Any:
-        """n joint draws of the function at x, along a new leading axis."""
-        points, single = as_queries(x, self._dataset.inputs, self.dtype)
-        count = as_count(n, "n")
-        self._require_joint(len(points), "A joint sample", extra_columns=count)
-        shape = (count,) + (() if single else (len(points),)) + self._dataset.outputs
-        if not len(points):
-            return np.zeros(shape, self.dtype)
-        return _sample(self._solution, key, points, shape)
+    def sample(self, key: PRNGKeyArray, x: Any, n: int = 1, op: Any = None) -> Any:
+        """n joint draws at x, along a new leading axis."""
+        (sites, single), count = self._queries(x, op), as_count(n, "n")
+        rows = len(sites) * sites.width
+        self._require_joint(
+            "A joint sample", sites, rows * (self._solution.sample_size(rows) + count)
+        )
+        shape = (count, *self._shape(sites, single))
+        return _sample(self._solution, key, sites, shape) if rows else np.zeros(shape, self.dtype)
 
     @boundary
     def loo(self, *, noise: bool = True) -> Prediction | list[Prediction]:
@@ -110,10 +136,10 @@ class Posterior:
         """The posterior with more data and the same parameters. `noise=None` takes the data's."""
         blocks = list(self._dataset.blocks)
         for block in Dataset.blocks_of(data):
-            if block.noise is None:
+            if block.noise is None and self.model._honours_exact_rows:
                 # A copy that keeps no identity, or it would count as one parameter in two places.
-                noise = jax.tree.map(lambda a: a, self._data_noise("New data with noise=None"))
-                block = replace(block, noise=noise)
+                noise = self._data_noise(block.op, "New data with noise=None")
+                block = block._with_noise(jax.tree.map(lambda leaf: leaf, noise))
             blocks.append(block)
         whole = self.model.condition(blocks)
         return whole if self._term is None else whole.component(self._term)
@@ -137,16 +163,38 @@ class Posterior:
 
     def __repr__(self) -> str:
         term = "" if self._term is None else f", component={self._term}"
-        return f"Posterior({self.model!r}, rows={len(self._dataset.used)}{term})"
+        return f"Posterior({self.model!r}, rows={self._dataset.size}{term})"
 
-    def _stream(self, function: Any, x: Any) -> Any:
-        points, single = as_queries(x, self._dataset.inputs, self.dtype)
-        shape = (() if single else (len(points),)) + self._dataset.outputs
-        results = call_in_batches(function, points)
-        return jax.tree.map(lambda result: result.reshape(shape)[()], results)
+    def _basis(self) -> Any:
+        basis = getattr(self.model, "basis", None)
+        if basis is None or not basis._has_density:
+            raise TypeError(
+                "moments and sobol need an expansion in a basis that is orthonormal under a "
+                "density: Legendre, Chebyshev, Hermite, Laguerre, Fourier or their TensorProduct."
+            )
+        return basis
 
-    def _data_noise(self, request: str) -> Any:
-        first, *others = blocks = self._dataset.blocks
+    def _queries(self, x: Any, op: Any) -> tuple[Sites, bool]:
+        sites, single = as_queries(x, op, self._dataset.inputs, self.dtype)
+        if sites.op is not None:
+            self.model._check_order(sites.inputs, sites.order)
+            sites = tie((self.model, self._dataset, sites))[2]
+        return sites, single
+
+    def _shape(self, sites: Sites, single: bool) -> tuple[int, ...]:
+        return (() if single else (len(sites),)) + self._dataset.outputs + sites.shape
+
+    def _stream(self, function: Any, sites: Sites, single: bool) -> Any:
+        results = call_in_batches(function, sites)
+        return jax.tree.map(lambda result: result.reshape(self._shape(sites, single))[()], results)
+
+    def _data_noise(self, op: Any, request: str) -> Any:
+        blocks = [block for block in self._dataset.blocks if same(block.op, op)]
+        if not blocks:
+            raise ValueError(
+                f"{request} needs a block of data with this operator. State the noise."
+            )
+        first, *others = blocks
         if any(is_per_row(block.noise, block.y.shape) for block in blocks):
             raise ValueError(
                 f"{request} needs one noise level, but it is per row. State the noise."
@@ -157,51 +205,66 @@ class Posterior:
 
     def _with_stated_noise(self, latent: Prediction, noise: Any) -> Prediction:
         shape = np.shape(latent.mean)
-        sd = as_noise(as_finite(noise, "noise"), shape, from_column=False).astype(self.dtype)
+        sd = as_noise(as_finite(noise, "noise"), shape, shape).astype(self.dtype)
         check_noise(sd, np.ones(shape or 1, bool))
         xp = jnp if is_traced(sd, latent) else np
         return Prediction(latent.mean, latent.var + xp.broadcast_to(sd, shape) ** 2)
 
-    def _require_joint(self, rows: int, request: str, extra_columns: int = 0) -> None:
+    def _require_joint(self, request: str, sites: Sites, numbers: int) -> None:
         require_memory(
-            3 * rows * (rows + self._solution.width + extra_columns) * self.dtype.itemsize,
-            f"{request} of {rows:,} points",
+            3 * numbers * self.dtype.itemsize * (sites.evaluations // sites.width),
+            f"{request} of {len(sites):,} points",
             "Use predict, which gives the marginals at any number of points.",
         )
 
 
-@jax.jit
-def _mean(solution: Solution, points: Array) -> Array:
-    return map_chunks(solution.mean, points, solution.width)
+def _by_site(function: Any, solution: Solution, sites: Sites) -> Any:
+    """A function of rows, at all sites in chunks, as `(site, output, component)`."""
+    sites = resolve(sites, sites.x.dtype)
+    results = by_row(function, sites, solution.width * sites.evaluations)
+    return jax.tree.map(lambda a: a.reshape(len(sites), sites.width, a.shape[1]).mT, results)
+
+
+def _interleaved(blocks: Array, width: int) -> Array:
+    """One matrix from each output's own, with rows by point, then output, then component."""
+    outputs, rows, _ = blocks.shape
+    blocks = blocks.reshape(outputs, rows // width, width, rows // width, width)
+    joined = jnp.einsum("aicjd,ab->iacjbd", blocks, jnp.eye(outputs, dtype=blocks.dtype))
+    return joined.reshape(outputs * rows, outputs * rows)
 
 
 @jax.jit
-def _marginals(solution: Solution, noise: Any, points: Array) -> Prediction:
-    mean, variance = map_chunks(solution.marginals, points, solution.width)
+def _mean(solution: Solution, sites: Sites) -> Array:
+    return _by_site(solution.mean, solution, sites)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _marginals(
+    outputs: tuple[int, ...], solution: Solution, noise: Any, sites: Sites
+) -> Prediction:
+    mean, variance = _by_site(solution.marginals, solution, sites)
     if noise is not None:
-        everywhere = jnp.ones(mean.shape, bool)
-        variance += noise_variance(resolve(noise, points.dtype), points, everywhere)
+        everywhere = jnp.ones((len(sites), *outputs, *sites.shape), bool)
+        added = noise_variance(resolve(noise, sites.x.dtype), sites.x, everywhere)
+        variance += added.reshape(variance.shape)
     return Prediction(mean, variance)
 
 
 @jax.jit
-def _covariance(solution: Solution, points: Array) -> Array:
-    blocks, _ = solution.joint(points)
-    outputs, count, _ = blocks.shape
-    interleaved = jnp.einsum("aij,ab->iajb", blocks, jnp.eye(outputs, dtype=blocks.dtype))
-    return interleaved.reshape(count * outputs, count * outputs)
+def _covariance(solution: Solution, sites: Sites) -> Array:
+    return _interleaved(solution.joint(resolve(sites, sites.x.dtype))[0], sites.width)
+
+
+@jax.jit
+def _coef_cov(expansion: Expansion) -> Array:
+    return _interleaved(expansion.covariance(), 1)
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _sample(solution: Solution, key: PRNGKeyArray, points: Array, shape: tuple[int, ...]) -> Array:
-    def colour(covariance: Array, magnitude: Array, white: Array) -> Array:
-        factor, _ = factorize(Tiled.from_dense(covariance, magnitude))
-        return jnp.where(jnp.all(magnitude == 0), 0, white @ jnp.tril(factor).T)
-
-    covariance, magnitude = solution.joint(points)
-    white = jax.random.normal(key, (len(covariance), shape[0], len(points)), points.dtype)
-    deviations = jnp.moveaxis(map_leading(colour, covariance, magnitude, white), 0, -1)
-    return (solution.mean(points)[None] + deviations).reshape(shape)
+def _sample(solution: Solution, key: PRNGKeyArray, sites: Sites, shape: tuple[int, ...]) -> Array:
+    deviations = solution.deviations(key, resolve(sites, sites.x.dtype), shape[0])
+    deviations = deviations.reshape(len(deviations), shape[0], len(sites), sites.width)
+    return (_mean(solution, sites)[None] + jnp.moveaxis(deviations, 0, 2)).reshape(shape)
 
 
 @functools.partial(jax.jit, static_argnums=2)

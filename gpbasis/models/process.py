@@ -1,6 +1,5 @@
 """What exact and sparse Gaussian processes share: a kernel, a mean, and their starts."""
 
-import itertools
 import math
 from typing import Any, Self
 
@@ -8,15 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from gpbasis.bases.base import Basis
+from gpbasis.core.arrays import as_finite
 from gpbasis.core.component import replace
-from gpbasis.core.parameters import Hyperparameter, as_positive, is_unset, shape_of, start
-from gpbasis.core.trees import adopt, parameters_of, resolve
+from gpbasis.core.parameters import Hyperparameter, Parameter, Real, as_positive, shape_of, start
+from gpbasis.core.streaming import map_leading
+from gpbasis.core.trees import adopt, resolve
+from gpbasis.core.weights import Prior, solve_weights
 from gpbasis.data.dataset import Dataset
-from gpbasis.data.scales import Guess, Scales, average, spread
-from gpbasis.kernels.base import Kernel, check_inputs, unstated, with_starts
-from gpbasis.kernels.periodic import PERIOD_RANKS
+from gpbasis.data.points import with_shape
+from gpbasis.data.scales import Guess, spread
+from gpbasis.kernels.base import Kernel, as_kernel, check_inputs, check_order, unstated, with_starts
+from gpbasis.kernels.functionals import variances
 from gpbasis.models.base import Model
-from gpbasis.models.mean import as_mean, check_mean, mean_at, with_mean_start
+from gpbasis.models.expansion import design_of, streams
+from gpbasis.models.linear import LinearModel, standardizing_root
+from gpbasis.models.survey import Survey, guesses
+from gpbasis.operators.algebra import Function
 
 
 class Process(Model):
@@ -28,59 +35,118 @@ class Process(Model):
     output_scale: Hyperparameter
 
     def __init__(self, kernel: Kernel, mean: Any = None) -> None:
-        if not isinstance(kernel, Kernel):
-            hint = f" Write {kernel.__name__}()." if isinstance(kernel, type) else ""
-            raise TypeError(f"Expected an instance of kernels.Kernel, but got {kernel!r}.{hint}")
-        self.kernel, self.mean, self.output_scale = adopt(kernel), as_mean(mean), None
+        self.kernel, self.output_scale = as_kernel(kernel), None
+        if isinstance(mean, Basis):
+            self.mean = LinearModel(mean, "flat")
+        elif mean is None or isinstance(mean, Parameter | LinearModel) or callable(mean):
+            self.mean = adopt(mean)
+        else:
+            self.mean = as_finite(mean, "mean")
+
+    @property
+    def _trend(self) -> LinearModel | None:
+        """The mean, if it has coefficients to marginalise."""
+        return self.mean if isinstance(self.mean, LinearModel) else None
 
     def _check(self, dataset: Dataset) -> None:
         check_inputs(self.kernel, dataset.inputs)
-        check_mean(self.mean, dataset.outputs)
-        if self.output_scale is not None:
-            outputs = (shape_of(self.output_scale)[0] + 1,)
-            if outputs != dataset.outputs:
-                shape = dataset.blocks[0].y.shape
-                raise ValueError(f"The model has {outputs[0]} outputs, but y has shape {shape}.")
+        self._check_order(dataset.inputs, dataset.order)
+        if dataset.is_complex:
+            raise TypeError(
+                "y is complex, which a GP cannot take. Give [y.real, y.imag] as outputs."
+            )
+        if self._trend is not None:
+            self._trend._check(dataset)
+        elif not callable(self.mean) and shape_of(self.mean) not in ((), (1,), dataset.outputs):
+            raise ValueError(
+                f"mean has shape {shape_of(self.mean)}, but must be one number, one for each "
+                "output, a function of a point, or a basis."
+            )
+        if self.output_scale is not None and (self._outputs,) != dataset.outputs:
+            shape = dataset.blocks[0].y.shape
+            raise ValueError(f"The model has {self._outputs} outputs, but y has shape {shape}.")
+
+    def _check_order(self, inputs: int, order: int) -> None:
+        check_order(self.kernel, order)
+        if self._trend is not None:
+            self._trend._check_order(inputs, order)
 
     def _guesses(self, dataset: Dataset) -> list[Guess]:
-        unknown_noise = any(
-            block.noise is None or any(is_unset(p) for _, p in parameters_of(block.noise))
-            for block in dataset.blocks
-        )
-        details = np.linspace(0, 1, 8) if unstated(self.kernel, "lengthscale") else [0.0]
-        noises = [0.1, 0.02, 0.5] if unknown_noise else [0.1]
-        ranks = range(PERIOD_RANKS if unstated(self.kernel, "period") else 1)
-        return list(itertools.starmap(Guess, itertools.product(details, noises, ranks)))
+        return guesses(self, dataset)
 
     def _with_starts(self, dataset: Dataset, guess: Guess | None) -> tuple[Self, Dataset]:
-        points, values, observed = dataset.rows(with_repeats=True)
-        outputs, level = values.shape[1], average(values, observed)
-        variation = spread(values - level[None], observed, level)
-        mean = with_mean_start(self.mean, *(a.reshape(dataset.outputs) for a in (level, variation)))
+        survey = Survey.of(dataset, guess)
+        mean, residual = self._started_mean(survey)
+        may_center = self.mean is None or self._trend is not None
+        unit = survey.scales(residual, 1.0, may_center)
 
-        residual = values - mean_at(resolve(mean, dataset.dtype), points, outputs)
-        residual = jnp.where(observed, residual, 0)
-        size = variation if self.mean is None else spread(residual, observed, level)
-        if callable(mean):
-            variation = spread(residual - average(residual, observed)[None], observed, size)
+        def unit_variance(sites: Any) -> Array:
+            return variances(resolve(with_starts(self.kernel, unit), dataset.dtype), sites)
 
+        size, dataset = survey.sizes(residual, unit_variance)
         output_scale = self.output_scale
-        if outputs > 1 and output_scale is None:
+        if len(size) > 1 and output_scale is None:
             # A stated amplitude holds for every output, unless a fit is about to move it anyway.
             from_data = guess is not None or unstated(self.kernel, "amplitude")
             ratios = size[1:] / size[0] if from_data else jnp.ones_like(size[1:])
             output_scale = start(as_positive(None, "output_scale"), ratios)
+        kernel = with_starts(self.kernel, unit._replace(amplitude=size[0]))
+        return replace(self, kernel=kernel, mean=mean, output_scale=output_scale), dataset
 
-        guess = guess or Guess()
-        signal = residual[:, 0] / size[0]
-        scales = Scales(points, signal, observed.any(axis=1), size[0], guess, self.mean is None)
-        kernel = with_starts(self.kernel, scales)
-        started = replace(self, kernel=kernel, mean=mean, output_scale=output_scale)
-        return started, dataset.with_noise_start(guess.noise * variation)
+    def _started_mean(self, survey: Survey) -> tuple[Any, Array]:
+        """The mean with its starts, and what it leaves of the data."""
+        dataset, rows = survey.dataset, survey.rows
+        if self._trend is not None:
+            trend, _ = self._trend._started(survey)
+            return trend, _detrended(resolve(trend.basis, dataset.dtype), survey)
+        level, variation = (a.reshape(dataset.outputs) for a in (survey.level, survey.variation))
+        mean = level if self.mean is None else self.mean
+        mean = start(mean, level if isinstance(mean, Real) else jnp.abs(level))
+        if isinstance(mean, Real):
+            mean = replace(
+                mean, stride=variation if shape_of(mean) == level.shape else variation.min()
+            )
+        fixed = rows.measure(_as_function(resolve(mean, dataset.dtype), rows.values.shape[1]))
+        return mean, jnp.where(rows.observed, rows.values - fixed.T, 0)
+
+    @property
+    def _outputs(self) -> int:
+        return 1 + math.prod(shape_of(self.output_scale) or (0,))
 
     def _output_scales(self, dtype: np.dtype) -> Float[Array, " q"]:
         first = jnp.ones(1, dtype)
         return first if self.output_scale is None else jnp.append(first, self.output_scale)
 
-    def _mean_at(self, points: Array) -> Float[Array, "n q"]:
-        return mean_at(self.mean, points, 1 + math.prod(shape_of(self.output_scale) or (0,)))
+    def _fixed_mean(self) -> Function:
+        """The part of a resolved mean that is not marginalised."""
+        return _as_function(0 if self._trend is not None else self.mean, self._outputs)
+
+
+def _as_function(mean: Any, outputs: int) -> Function:
+    if callable(mean):
+        return with_shape(mean, (outputs,), "mean")
+    return lambda x: jnp.broadcast_to(jnp.asarray(mean, x.dtype), (outputs,))
+
+
+def _detrended(basis: Basis, survey: Survey) -> Array:
+    """What a least-squares trend leaves: the part of the data that the kernel must explain."""
+    rows = survey.rows
+    constant, root = standardizing_root(basis, survey.scales(rows.values))
+    if jnp.iscomplexobj(root):
+        raise TypeError("A GP's mean needs a real basis.")
+    # Each group counts by its own size, whatever its units.
+    sizes = [
+        jnp.broadcast_to(
+            spread(y - (group.op is None) * survey.level[None], mask, survey.variation), y.shape
+        )
+        for group, y, mask in zip(rows.sites, *map(rows.split, rows[1:]), strict=True)
+    ]
+    weights = rows.observed / jnp.concatenate(sizes)
+
+    def coefficients(y: Array, weight: Array, level: Array, variation: Array) -> Array:
+        # The prior is vague, and only steadies what the data leave open.
+        prior = Prior(level * constant, 1e3 * variation * root, flat=False)
+        return solve_weights(streams(basis, rows, weight, y), prior).mean
+
+    coef = map_leading(coefficients, rows.values.T, weights.T, survey.level, survey.variation)
+    return jnp.where(rows.observed, rows.values - (coef @ design_of(basis, rows)).T, 0)

@@ -1,19 +1,24 @@
 """What a model must compute once, so that `Posterior` can answer every question."""
 
 import abc
-from typing import Self
+from typing import Any, Self
 
-from jaxtyping import Array, Float
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
+from gpbasis.core.linalg import factorize
 from gpbasis.core.precision import Resident
+from gpbasis.core.streaming import map_leading
+from gpbasis.core.tiled import Tiled
 from gpbasis.data.dataset import Dataset
+from gpbasis.operators.sites import Sites
 
-Points = Float[Array, "m d"]
-PerOutput = Float[Array, "m q"]
+PerOutput = Inexact[Array, "m q"]
 
 
 class Solution(Resident):
-    """A model conditioned on data. Its methods run under `jit`, on checked arrays."""
+    """A model conditioned on data. Its methods run under `jit`, on resolved sites."""
 
     log_evidence: Float[Array, ""]
     jitter: Float[Array, " q"]
@@ -21,26 +26,45 @@ class Solution(Resident):
     @property
     @abc.abstractmethod
     def width(self) -> int:
-        """How many numbers a prediction holds for each query, to size its chunks."""
+        """How many numbers a prediction holds for each row, to size its chunks."""
 
     @abc.abstractmethod
-    def mean(self, points: Points) -> PerOutput: ...
+    def mean(self, sites: Sites) -> PerOutput: ...
 
     @abc.abstractmethod
-    def marginals(self, points: Points) -> tuple[PerOutput, PerOutput]:
+    def marginals(self, sites: Sites) -> tuple[PerOutput, PerOutput]:
         """The mean and the variance."""
 
     @abc.abstractmethod
-    def joint(self, points: Points) -> tuple[Float[Array, "q m m"], Float[Array, "q m"]]:
+    def joint(self, sites: Sites) -> tuple[Inexact[Array, "q m m"], Float[Array, "q m"]]:
         """The covariance, and the size of the terms that cancelled on its diagonal."""
+
+    def sample_size(self, rows: int) -> int:
+        """How many numbers `deviations` holds for each of this many rows."""
+        return rows + self.width
+
+    def deviations(self, key: PRNGKeyArray, sites: Sites, count: int) -> Inexact[Array, "q n m"]:
+        """Joint draws, less the mean."""
+
+        def colour(covariance: Array, magnitude: Array, white: Array) -> Array:
+            factor, _ = factorize(Tiled.from_dense(covariance, magnitude))
+            return jnp.where(jnp.all(magnitude == 0), 0, white @ jnp.tril(factor).T)
+
+        covariance, magnitude = self.joint(sites)
+        white = jax.random.normal(key, (len(magnitude), count, magnitude.shape[1]), magnitude.dtype)
+        return map_leading(colour, covariance, magnitude, white)
 
     @abc.abstractmethod
     def leave_one_out(self, dataset: Dataset) -> tuple[PerOutput, PerOutput]:
         """The mean and variance of each of `dataset.rows()` given the others, noise included."""
 
-    @abc.abstractmethod
-    def component(self, index: int) -> Self: ...
+    def component(self, index: int) -> Self:
+        raise TypeError("Only a Gaussian process has components: the terms of its kernel.")
+
+    def expansion(self) -> Any:
+        """The `Expansion` in a basis, where the model has one."""
+        raise AttributeError("This posterior has no basis, and so no coefficients.")
 
     @abc.abstractmethod
     def verify(self, dataset: Dataset) -> None:
-        """Raise if a concrete solution cannot be trusted."""
+        """Raise if a concrete solution cannot be trusted, and say why."""

@@ -1,0 +1,33 @@
+"""Bases: functions of one point that return a vector. Join them with `+` or `TensorProduct`."""
+
+from gpbasis.bases.base import Basis
+from gpbasis.bases.composite import TensorProduct
+from gpbasis.bases.fourier import Fourier
+from gpbasis.bases.functions import Function
+from gpbasis.bases.polynomials import (
+    Chebyshev,
+    Hermite,
+    HermiteFunction,
+    Laguerre,
+    Legendre,
+    Linear,
+    Monomial,
+)
+from gpbasis.bases.radial import Radial
+from gpbasis.bases.splines import BSpline
+
+__all__ = [
+    "BSpline",
+    "Basis",
+    "Chebyshev",
+    "Fourier",
+    "Function",
+    "Hermite",
+    "HermiteFunction",
+    "Laguerre",
+    "Legendre",
+    "Linear",
+    "Monomial",
+    "Radial",
+    "TensorProduct",
+]

@@ -1,0 +1,236 @@
+"""A function as Gaussian coefficients on a basis, and the rows that determine them."""
+
+import math
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Inexact, PRNGKeyArray
+
+from gpbasis.bases.base import Basis, dense_design, design
+from gpbasis.core.memory import require_memory
+from gpbasis.core.streaming import chunk_size, map_chunks
+from gpbasis.core.streams import Stream
+from gpbasis.core.tiled import Band
+from gpbasis.core.trees import resolve
+from gpbasis.data.dataset import Dataset, Rows
+from gpbasis.models.solution import PerOutput, Solution
+from gpbasis.operators.sites import Sites
+
+
+def check_basis(basis: Basis, dataset: Dataset) -> None:
+    basis._check(dataset.inputs, dataset.order)
+    size = basis._size(dataset.inputs)
+    require_memory(
+        size
+        * ((6 + math.prod(dataset.outputs)) * size + 4 * sum(dataset.exact_rows()))
+        * dataset.dtype.itemsize,
+        f"A basis of {size:,} terms",
+        "Lower the degree, cap the total degree, or use a GP.",
+    )
+
+
+def row_width(basis: Basis, sites: Sites) -> int:
+    """How many numbers the basis holds for each site."""
+    cells = basis._cells()
+    terms = (
+        cells.shape[1] ** 2 if cells is not None and sites.is_local else basis._size(sites.inputs)
+    )
+    pieces = math.prod(
+        len(b) for b in basis._breaks(sites.inputs) if b is not None and sites.kind == "box"
+    )
+    return terms * sites.evaluations * pieces
+
+
+def streams(basis: Basis, rows: Rows, weight: Array, target: Array) -> tuple[Stream, ...]:
+    """The rows of a resolved basis and of `target`, each times its weight."""
+
+    def stream(sites: Sites, offset: int) -> Stream:
+        band = Band.split(offset, len(sites), sites.width, chunk_size(row_width(basis, sites)))
+
+        def chunk(index: Array) -> Any:
+            weights = jnp.where(band.rows(index)[1], band.take_rows(weight, index), 0)
+            part = design(basis, sites.map_rows(lambda array: band.take(array, index)))
+            return part.scaled(weights), band.take_rows(target, index) * weights
+
+        return Stream(chunk, band.tiles, basis._size(sites.inputs))
+
+    return tuple(map(stream, rows.sites, rows.offsets()))
+
+
+def design_of(basis: Basis, rows: Rows) -> Inexact[Array, "p n"]:
+    return jnp.concatenate([dense_design(basis, sites) for sites in rows.sites], axis=1)
+
+
+def by_row(function: Any, sites: Sites, width: int) -> Any:
+    """A function that gives one result for each row of some sites, for all of these in chunks."""
+
+    def by_site(part: Sites) -> Any:
+        return jax.tree.map(
+            lambda a: a.reshape(len(part), part.width, *a.shape[1:]), function(part)
+        )
+
+    results = map_chunks(by_site, sites, width)
+    return jax.tree.map(lambda a: a.reshape(len(sites) * sites.width, *a.shape[2:]), results)
+
+
+class Expansion(eqx.Module):
+    """For each output, coefficients of mean `coef` and covariance root · middle · rootᴴ."""
+
+    basis: Basis
+    coef: Inexact[Array, "q p"]
+    root: Inexact[Array, "q p p"]
+    determined: Bool[Array, " q"]
+    # None stands for I.
+    middle: Inexact[Array, "q p p"] | None = None
+
+    def plain_basis(self) -> Basis:
+        return resolve(self.basis, jnp.finfo(self.coef.dtype).dtype)
+
+    def inner(self, left: Array, right: Array, pattern: str) -> Array:
+        """Contract two products with `root`, whose first axis is the output and last the term."""
+        if self.middle is not None:
+            left = jnp.einsum("q...p,qpr->q...r", left, self.middle)
+        return jnp.einsum(pattern, left, right.conj())
+
+    def covariance(self) -> Inexact[Array, "q p p"]:
+        return self.inner(self.root, self.root, "qip,qjp->qij")
+
+    def verify(self, dataset: Dataset) -> None:
+        if not np.all(self.determined):
+            raise ValueError(
+                f"The data do not determine all {self.coef.shape[1]} coefficients of "
+                f"{self.basis!r}: {self._cause(dataset)}, or give the coefficients a prior with "
+                "gb.LinearModel(basis)."
+            )
+
+    def _cause(self, dataset: Dataset) -> str:
+        basis, rows = self.plain_basis(), dataset.rows()
+        seen = rows.observed[:, int(np.argmin(self.determined))]
+        parts = streams(
+            basis, rows, seen.astype(dataset.dtype), jnp.zeros(len(seen), dataset.dtype)
+        )
+        gram = sum(np.asarray(part.moments(None)[0]) for part in parts) + np.zeros(())
+        squares, constant = np.diagonal(gram).real, basis._constant(dataset.inputs)
+        if not np.isfinite(gram).all():
+            return "the basis is not finite at some of the points, or overflows. Use another basis"
+        if constant.any() and (constant @ gram @ constant).real <= 1e-12 * (constant**2 @ squares):
+            return (
+                "they say nothing about the function's level. Add one value to anchor it, such as "
+                "gb.Obs([x0], [0.0], noise=0.0)"
+            )
+        distinct = sum(
+            len(
+                np.unique(
+                    np.asarray(group.x).reshape(len(group), -1)[
+                        np.asarray(mask).reshape(len(group), -1).any(axis=1)
+                    ],
+                    axis=0,
+                )
+            )
+            * group.width
+            for group, mask in zip(rows.sites, rows.split(seen), strict=True)
+        )
+        if distinct < len(squares):
+            return f"there are more terms than the {distinct} distinct point(s). Use fewer terms"
+        if (empty := np.flatnonzero(squares == 0)).size:
+            return (
+                f"term(s) {', '.join(map(str, empty[:8]))} are 0 at every point, as when a knot "
+                "span has no data. Use fewer terms or move the knots"
+            )
+        return (
+            "at these points some terms duplicate or combine others (are linearly dependent), to "
+            "within rounding. Remove terms or take a better-conditioned basis"
+        )
+
+
+class WeightSolution(Solution):
+    fitted: Expansion
+    # Of each output: the weighted squared residual, and its degrees of freedom under a flat prior.
+    misfit: Float[Array, " q"]
+    freedom: Float[Array, " q"]
+    # The fraction by which the worst exact row is missed.
+    violation: Float[Array, " q"]
+
+    @property
+    def width(self) -> int:
+        cells = self.fitted.basis._cells()
+        return self.fitted.coef.shape[1] if cells is None else cells.shape[1] ** 2
+
+    def expansion(self) -> Expansion:
+        return self.fitted
+
+    def mean(self, sites: Sites) -> PerOutput:
+        return jax.vmap(design(self.fitted.plain_basis(), sites).dot, out_axes=1)(self.fitted.coef)
+
+    def marginals(self, sites: Sites) -> tuple[PerOutput, PerOutput]:
+        fitted = self.fitted
+        rows = design(fitted.plain_basis(), sites)
+        if rows.terms is None:
+            spread = jnp.einsum("km,qkp->qmp", rows.values, fitted.root)
+            variance = fitted.inner(spread, spread, "qmp,qmp->mq")
+        else:
+            own = fitted.root[:, rows.terms]
+            blocks = fitted.inner(own, own, "qcip,qcjp->cijq")[rows.cell]
+            pairs = rows.values.T[:, :, None] * rows.values.T[:, None]
+            variance = jnp.sum(blocks * pairs[..., None], axis=(1, 2))
+        return jax.vmap(rows.dot, out_axes=1)(fitted.coef), jnp.maximum(variance.real, 0)
+
+    def _spread(self, sites: Sites) -> Inexact[Array, "q m p"]:
+        rows = dense_design(self.fitted.plain_basis(), sites)
+        return jnp.einsum("km,qkp->qmp", rows, self.fitted.root)
+
+    def joint(self, sites: Sites) -> tuple[Array, Array]:
+        spread = self._spread(sites)
+        covariance = self.fitted.inner(spread, spread, "qip,qjp->qij")
+        return covariance, jnp.diagonal(covariance, axis1=1, axis2=2).real
+
+    def sample_size(self, rows: int) -> int:
+        return self.fitted.coef.shape[1]
+
+    def deviations(self, key: PRNGKeyArray, sites: Sites, count: int) -> Array:
+        outputs, size = self.fitted.coef.shape
+        white = jax.random.normal(key, (outputs, size, count), self.fitted.coef.dtype)
+        if self.fitted.middle is not None:
+            values, vectors = jnp.linalg.eigh(self.fitted.middle)
+            white = vectors @ (jnp.sqrt(jnp.maximum(values, 0))[..., None] * white)
+        rows = dense_design(self.fitted.plain_basis(), sites)
+        return jnp.einsum("qpn,pm->qnm", self.fitted.root @ white, rows)
+
+    def leave_one_out(self, dataset: Dataset) -> tuple[PerOutput, PerOutput]:
+        if self.fitted.middle is not None:
+            raise TypeError("loo needs a model of the noise: use least_squares or a LinearModel.")
+        rows, noise = dataset.rows(), dataset.noise_variance()
+        parts = [by_row(self.marginals, s, row_width(self.fitted.basis, s)) for s in rows.sites]
+        mean, variance = map(jnp.concatenate, zip(*parts, strict=True))
+        # One minus the leverage. It is 0 for a row that alone fixes some direction.
+        remainder = 1 - variance / jnp.where(noise > 0, noise, jnp.nan)
+        remainder = jnp.where(remainder > 100 * jnp.finfo(noise.dtype).eps, remainder, jnp.nan)
+        return rows.values - (rows.values - mean) / remainder, noise / remainder
+
+    def with_noise_scaled(self, factor: Float[Array, " q"]) -> Self:
+        """The solution under a flat prior if all noise were `factor` times as large."""
+        change = -self.freedom * jnp.log(factor) - self.misfit * (factor**-2 - 1) / 2
+        evidence = self.log_evidence + jnp.sum(change) * (1 + jnp.iscomplexobj(self.fitted.coef))
+        scaled = evidence, self.fitted.root * factor[:, None, None], self.misfit / factor**2
+        return eqx.tree_at(lambda s: (s.log_evidence, s.fitted.root, s.misfit), self, scaled)
+
+    def verify(self, dataset: Dataset) -> None:
+        if (violation := np.max(np.asarray(self.violation))) > violation_limit(dataset.dtype):
+            raise ValueError(
+                f"The exact rows contradict each other under {self.fitted.basis!r}: the closest "
+                f"fit misses them by {violation:.1e} of their size. Give them a noise above 0, "
+                "add terms, or use collocate, which minimises the residual."
+            )
+        self.fitted.verify(dataset)
+        if not all(np.isfinite(a).all() for a in jax.device_get((self.fitted.coef, self.misfit))):
+            raise ValueError(
+                f"The fit of {self.fitted.basis!r} is not finite. Either the basis is not finite at "
+                "some point, or a noise function is 0, or the numbers overflow this precision."
+            )
+
+
+def violation_limit(dtype: np.dtype) -> float:
+    return 4 * float(np.finfo(dtype).eps) ** 0.5

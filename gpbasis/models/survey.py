@@ -1,0 +1,100 @@
+"""Reading the data's scales, for values and for operators alike."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Inexact
+
+from gpbasis.core.parameters import is_unset
+from gpbasis.core.trees import parameters_of
+from gpbasis.data.dataset import Dataset, Rows
+from gpbasis.data.scales import Guess, Scales, average, spread
+from gpbasis.kernels.periodic import PERIOD_RANKS
+from gpbasis.operators.sites import Sites
+
+PerOutput = Float[Array, " q"]
+
+
+def guesses(model: Any, dataset: Dataset) -> list[Guess]:
+    """Guesses that differ in whatever is unstated, which goes by the name of its field."""
+    unstated = {str(path[-1]) for path, parameter in parameters_of(model) if is_unset(parameter)}
+    unknown_noise = any(
+        block.noise is None or any(is_unset(p) for _, p in parameters_of(block.noise))
+        for block in dataset.blocks
+    )
+    details = np.linspace(0, 1, 8) if ".lengthscale" in unstated else [0.0]
+    noises = [0.1, 0.02, 0.5] if unknown_noise else [0.1]
+    ranks = range(PERIOD_RANKS if ".period" in unstated else 1)
+    return list(itertools.starmap(Guess, itertools.product(details, noises, ranks)))
+
+
+class Survey(NamedTuple):
+    dataset: Dataset
+    rows: Rows
+    guess: Guess
+    # Which entries are plain values of the function, and their average and spread.
+    is_value: Bool[Array, "n q"]
+    level: Inexact[Array, " q"]
+    variation: PerOutput
+
+    @classmethod
+    def of(cls, dataset: Dataset, guess: Guess | None) -> Self:
+        rows = dataset.rows(with_repeats=True)
+        masks = zip(rows.sites, rows.split(rows.observed), strict=True)
+        is_value = jnp.concatenate([mask & (group.op is None) for group, mask in masks])
+        level = average(rows.values, is_value)
+        variation = spread(rows.values - level[None], is_value, level)
+        return cls(dataset, rows, guess or Guess(), is_value, level, variation)
+
+    @property
+    def has_operators(self) -> bool:
+        return any(group.op is not None for group in self.rows.sites)
+
+    def scales(self, residual: Array, amplitude: Any = 1.0, may_center: bool = True) -> Scales:
+        points, signal, seen = [], [], []
+        parts = map(self.rows.split, (residual.real, self.rows.observed))
+        for group, values, mask in zip(self.rows.sites, *parts, strict=True):
+            locations, first = group.locations(), values[:: group.width, :1]
+            first /= spread(first, mask[:: group.width, :1], jnp.ones((), first.dtype))[None]
+            points.append(locations.reshape(-1, group.inputs))
+            signal.append(jnp.repeat(first[:, 0], locations.shape[1]))
+            seen.append(jnp.repeat(mask.reshape(len(group), -1).any(axis=1), locations.shape[1]))
+        size = jnp.asarray(amplitude, self.dataset.dtype)
+        return Scales(*map(jnp.concatenate, (points, signal, seen)), size, self.guess, may_center)
+
+    def sizes(
+        self, residual: Array, unit_variance: Callable[[Sites], Array]
+    ) -> tuple[PerOutput, Dataset]:
+        """The function's likely standard deviation, and the data with their noise started.
+
+        `unit_variance` gives the rows' variances under a prior of amplitude 1. It converts each
+        operator's units to the function's.
+        """
+        size = spread(residual, self.is_value, self.level)
+        scatter = spread(residual - average(residual, self.is_value)[None], self.is_value, size)
+        typical = []
+        if self.has_operators:
+            found = []
+            parts = map(self.rows.split, (residual, self.rows.observed))
+            for group, values, mask in zip(self.rows.sites, *parts, strict=True):
+                variance = jnp.ones((len(values), 1), size.dtype)
+                if group.op is not None:
+                    variance = unit_variance(group)[:, None]
+                    typical.append(jnp.sqrt(average(variance, mask.any(axis=1, keepdims=True))))
+                ratio = jnp.abs(values) ** 2 / jnp.where(variance > 0, variance, 1)
+                found.append(average(ratio, mask & (variance > 0)))
+            # Rows of zeros, such as a homogeneous equation's, say nothing about the size.
+            square = jnp.max(jnp.stack(found), axis=0)
+            size = scatter = jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), size)
+
+        levels, gains = [], iter(typical)
+        for block in self.dataset.blocks:
+            level = scatter
+            if block.op is not None:
+                y, mask = (jnp.reshape(a, (len(block.y), -1)) for a in (block.y, block.mask))
+                level = spread(y, mask, jnp.repeat(size * next(gains), block._sites().width))
+            levels.append((self.guess.noise * level).reshape(block.y.shape[1:]).astype(size.dtype))
+        return size, self.dataset.with_noise_starts(levels)

@@ -1,0 +1,1 @@
+"""Linear operators, and the places at which they measure a function."""
