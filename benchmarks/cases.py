@@ -8,6 +8,7 @@ import numpy as np
 
 # A kernel is a sum of products of ARD kernels. The first factor of a term carries its amplitude.
 MATERN = (("Matern52",),)
+RBF = (("RBF",),)
 SUM_OF_PRODUCTS = (("RBF", "Matern52"), ("RBF", "Matern32"))
 
 
@@ -23,6 +24,8 @@ class Case:
     d: int = 8
     terms: tuple[tuple[str, ...], ...] = MATERN
     queries: int = 0
+    # The number of terms of a basis.
+    size: int = 0
     # A UCI set to read, in place of synthetic data.
     source: str | None = None
     # The ratio to reach on the first call of a process, if there is one.
@@ -39,6 +42,19 @@ class Case:
         random = np.random.default_rng(self.n + self.d)
         x = random.uniform(size=(self.n, self.d))
         return x, np.sin(4 * x.sum(axis=1) / np.sqrt(self.d)) + 0.1 * random.normal(size=self.n)
+
+    @cached_property
+    def curve(self) -> tuple[np.ndarray, np.ndarray]:
+        """One input, sorted as SciPy's splines need it."""
+        x, y = self.xy
+        order = np.argsort(x[:, 0])
+        return x[order, 0], y[order]
+
+    @cached_property
+    def with_gradients(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        x, y = self.xy
+        slope = 4 / np.sqrt(self.d) * np.cos(4 * x.sum(axis=1) / np.sqrt(self.d))
+        return x, y, slope[:, None] + 0.1 * np.random.default_rng(2).normal(size=x.shape)
 
     @cached_property
     def query_points(self) -> np.ndarray:
@@ -85,4 +101,15 @@ CASES = [
     _predict(777, 30),
     _predict(777, 8, SUM_OF_PRODUCTS),
     _predict(2000, 8),
+    Case("gradients", "Values + gradients, RBF, n = 500, d = 3", 4, 500, 3, RBF),
+    Case("gradients", "Values + gradients, RBF, n = 200, d = 10", 4, 200, 10, RBF),
+    Case("gradients", "Values + gradients, Matérn-5/2, n = 500, d = 3", None, 500, 3),
+    Case("gradients", "Values + gradients, Matérn-5/2, n = 200, d = 10", None, 200, 10),
+    Case("series_fit", "Legendre least squares, n = 10⁶, 64 terms", 8, 10**6, 1, size=64),
+    Case("series_fit", "Legendre least squares, n = 50, 6 terms", 2, 50, 1, size=6),
+    Case("spline_fit", "Spline least squares, n = 10⁶, 1,003 terms", 2, 10**6, 1, size=1003),
+    Case("spline_fit", "Spline least squares, n = 50, 7 terms", 2, 50, 1, size=7),
+    Case("series_mean", "Legendre series at 10⁶ points, 64 terms", 2, 10**6, 1, size=64),
+    Case("spline_mean", "Spline at 10⁶ sorted points, 1,003 terms", 2, 10**6, 1, size=1003),
+    Case("spline_mean", "Spline at 10⁶ unsorted points", 2, 10**6, 1, size=1003, queries=10**6),
 ]

@@ -20,6 +20,8 @@ ENVIRONMENT_OF = {
     "GPy": "numpy",
     "scikit-learn": "numpy",
     "GPyTorch": "torch",
+    "NumPy": "numpy",
+    "SciPy": "numpy",
 }
 
 

@@ -15,12 +15,9 @@ from cases import CASES
 SECONDS_OF_REPEATS = 3.0
 
 
-def measure(library: str, index: int, data: Path) -> dict | None:
+def measure(module: str, index: int, data: Path) -> dict:
     case = CASES[index]
-    module = importlib.import_module(f"libraries.with_{library.lower().replace('-', '_')}")
-    if not hasattr(module, case.job):
-        return None
-    set_up = getattr(module, case.job)
+    set_up = getattr(importlib.import_module(f"libraries.{module}"), case.job)
     call = set_up(*case.read(data)) if case.source else set_up(case)
 
     def timed() -> tuple[float, tuple]:
@@ -40,5 +37,5 @@ def measure(library: str, index: int, data: Path) -> dict | None:
 
 
 if __name__ == "__main__":
-    library, index, data, output = sys.argv[1:]
-    Path(output).write_bytes(pickle.dumps(measure(library, int(index), Path(data))))
+    module, index, data, output = sys.argv[1:]
+    Path(output).write_bytes(pickle.dumps(measure(module, int(index), Path(data))))

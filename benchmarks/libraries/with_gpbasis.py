@@ -24,17 +24,31 @@ def _problem(case: Case) -> tuple[gb.GP, gb.Obs]:
 
 
 def evidence(case: Case) -> Call:
-    free, rest = jax.device_put(gb.partition(gb.initialize(*_problem(case))))
+    return _evidence(*_problem(case))
+
+
+def gradients(case: Case) -> Call:
+    x, y, slopes = case.with_gradients
+    noise = gb.Positive(case.noise, name="noise")
+    data = [gb.Obs(x, y, noise=noise), gb.Obs(x, slopes, op=gb.ops.grad, noise=noise)]
+    return _evidence(_problem(case)[0], data)
+
+
+def _evidence(model: gb.Model, data: gb.Obs | list[gb.Obs]) -> Call:
+    free, rest = jax.device_put(gb.partition(gb.initialize(model, data)))
+    # Plain arrays go in and out, as they do for the JAX peers.
+    (leaves, structure), (others, other_structure) = map(jax.tree.flatten, (free, rest))
 
     @jax.jit
     @jax.value_and_grad
-    def value_and_gradient(free: tuple, rest: tuple) -> jax.Array:
-        model, data = eqx.combine(free, rest)
+    def value_and_gradient(leaves: list, others: list) -> jax.Array:
+        halves = structure.unflatten(leaves), other_structure.unflatten(others)
+        model, data = eqx.combine(*halves)
         return model.log_evidence(data)
 
     def call() -> tuple:
-        value, gradient = value_and_gradient(free, rest)
-        return float(value), np.sort(np.hstack(jax.tree.leaves(gradient)))
+        value, gradient = value_and_gradient(leaves, others)
+        return float(value), np.sort(np.hstack(gradient))
 
     return call
 
@@ -54,3 +68,29 @@ def fit(x: np.ndarray, y: np.ndarray) -> Call:
     return lambda: (
         gb.fit(gb.GP(gb.kernels.Matern52()), gb.Obs(x, y), progress=False).log_evidence,
     )
+
+
+def series_fit(case: Case) -> Call:
+    x, y = case.curve
+    norms = np.sqrt(2 * np.arange(case.size) + 1)
+    basis = gb.bases.Legendre(case.size - 1, (0, 1))
+    return lambda: (gb.least_squares(basis, gb.Obs(x, y)).coef * norms,)
+
+
+def spline_fit(case: Case) -> Call:
+    x, y = case.curve
+    knots = np.linspace(0, 1, case.size - 2)
+    return lambda: (gb.least_squares(gb.bases.BSpline(knots), gb.Obs(x, y)).coef,)
+
+
+def series_mean(case: Case) -> Call:
+    x, y = case.curve
+    posterior = gb.least_squares(gb.bases.Legendre(case.size - 1, (0, 1)), gb.Obs(x, y))
+    return lambda: (posterior(x),)
+
+
+def spline_mean(case: Case) -> Call:
+    x, y = case.curve
+    posterior = gb.least_squares(gb.bases.BSpline(np.linspace(0, 1, case.size - 2)), gb.Obs(x, y))
+    queries = case.query_points[:, 0] if case.queries else x
+    return lambda: (posterior(queries),)

@@ -47,13 +47,39 @@ class Model(gpytorch.models.ExactGP):
         return gpytorch.distributions.MultivariateNormal(torch.zeros(len(x)), self.kernel(x))
 
 
+class GradientModel(gpytorch.models.ExactGP):
+    def __init__(self, case: Case) -> None:
+        likelihood = gpytorch.likelihoods.MultitaskGaussianLikelihood(
+            case.d + 1, noise_constraint=_logarithmic(2), has_task_noise=False
+        )
+        likelihood.noise = torch.tensor(case.noise**2)
+        x, y, slopes = case.with_gradients
+        super().__init__(torch.tensor(x), torch.tensor(np.c_[y, slopes]), likelihood)
+        shape = kernels.RBFKernelGrad(ard_num_dims=case.d, lengthscale_constraint=_logarithmic(1))
+        shape.lengthscale = torch.tensor(case.lengthscale(0, 0))
+        self.kernel = kernels.ScaleKernel(shape, outputscale_constraint=_logarithmic(2))
+        self.kernel.outputscale = case.amplitude**2
+
+    def forward(self, x: torch.Tensor) -> gpytorch.distributions.MultitaskMultivariateNormal:
+        mean = torch.zeros(len(x), x.shape[1] + 1)
+        return gpytorch.distributions.MultitaskMultivariateNormal(mean, self.kernel(x))
+
+
 def evidence(case: Case) -> Call:
-    model = Model(case)
+    return _evidence(Model(case))
+
+
+def gradients(case: Case) -> Call:
+    return _evidence(GradientModel(case))
+
+
+def _evidence(model: gpytorch.models.ExactGP) -> Call:
+    rows = model.train_targets.numel()
     per_row = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
 
     def call() -> tuple:
         with ALWAYS_CHOLESKY:
-            value = case.n * per_row(model(*model.train_inputs), model.train_targets)
+            value = rows * per_row(model(*model.train_inputs), model.train_targets)
             gradient = torch.autograd.grad(value, list(model.parameters()))
         return value.item(), np.sort(np.hstack([part.numpy().ravel() for part in gradient]))
 

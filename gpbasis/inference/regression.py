@@ -27,8 +27,8 @@ def collocate(basis: Any, data: Data) -> Posterior:
     Only noise that is stated reaches the error bars, and it does not weight the rows.
 
     >>> import gpbasis as gb
-    >>> collocate(gb.bases.Monomial(2), gb.Obs([0, 1, 2], [1, 2, 5])).coef.round(12).tolist()
-    [1.0, 0.0, 1.0]
+    >>> collocate(gb.bases.Monomial(2), gb.Obs([0, 1, 2], [1, 4, 9])).coef.round(12).tolist()
+    [1.0, 2.0, 1.0]
     """
     return Collocation(as_basis(basis)).condition(data)
 
@@ -110,7 +110,7 @@ def _with_fitted_noises(dataset: Dataset, model: LinearModel) -> Posterior:
     )
     posterior = fit(*constants).posterior
     _require_freedom(posterior._solution)
-    if not is_traced(posterior):
+    if not is_traced(model, data):
         return posterior
 
     # One Newton step from the optimum changes nothing, but carries the optimum's derivatives.
