@@ -14,6 +14,7 @@ from gpbasis.bases.polynomials import (
     Monomial,
 )
 from gpbasis.bases.radial import Radial
+from gpbasis.bases.sources import HarmonicSources, HeatSources, HelmholtzSources
 from gpbasis.bases.splines import BSpline
 
 __all__ = [
@@ -22,6 +23,9 @@ __all__ = [
     "Chebyshev",
     "Fourier",
     "Function",
+    "HarmonicSources",
+    "HeatSources",
+    "HelmholtzSources",
     "Hermite",
     "HermiteFunction",
     "Laguerre",

@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from gpbasis.bases.base import Basis, Terms, require_one_input
 from gpbasis.bases.rules import Rule
-from gpbasis.core.arrays import as_count, as_finite
-from gpbasis.core.parameters import Fixed, Parameter, as_positive_scalar
+from gpbasis.core.arrays import as_count
+from gpbasis.core.parameters import as_known, as_positive_scalar
 
 
 class Fourier(Basis):
@@ -27,9 +27,8 @@ class Fourier(Basis):
 
     def __init__(self, order: int, period: Any = 2 * math.pi, complex: bool = False) -> None:
         self.order, self.complex = as_count(order, "order"), bool(complex)
-        is_stated = not isinstance(period, Parameter)
-        self.period = as_finite(period, "period") if is_stated else period
-        as_positive_scalar(Fixed(self.period) if is_stated else period, "Fourier's period")
+        self.period = as_known(period, "period")
+        as_positive_scalar(self.period, "Fourier's period")
 
     @property
     def indices(self) -> np.ndarray:

@@ -13,9 +13,9 @@ from jaxtyping import Array
 from gpbasis.bases import rules
 from gpbasis.bases.base import Basis, Terms
 from gpbasis.bases.rules import Rule
-from gpbasis.core.arrays import as_count, as_finite
+from gpbasis.core.arrays import as_count
 from gpbasis.core.component import replace
-from gpbasis.core.parameters import Parameter, require_positive, shape_of
+from gpbasis.core.parameters import Parameter, as_known, require_positive, shape_of
 from gpbasis.core.precision import namespace
 from gpbasis.data.scales import Scales
 
@@ -214,8 +214,8 @@ class _Unbounded(_Orthonormal):
 
     def __init__(self, degree: int, center: Any = 0.0, scale: Any = 1.0) -> None:
         super().__init__(degree)
-        self.center = center if isinstance(center, Parameter) else as_finite(center, "center")
-        self.scale = scale if isinstance(scale, Parameter) else as_finite(scale, "scale")
+        self.center = as_known(center, "center")
+        self.scale = as_known(scale, "scale")
         if not isinstance(scale, Parameter):
             require_positive(self.scale, "scale")
         shapes = {shape_of(self.center), shape_of(self.scale)} - {()}

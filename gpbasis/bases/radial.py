@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gpbasis.bases.base import Basis, Terms
-from gpbasis.core.arrays import as_finite
 from gpbasis.core.component import replace
-from gpbasis.core.parameters import Parameter, Real, shape_of
+from gpbasis.core.parameters import Real, as_known, shape_of
 from gpbasis.data.scales import Scales
 from gpbasis.kernels.base import Kernel, as_kernel, check_inputs, check_order, with_starts
 
@@ -21,7 +20,7 @@ class Radial(Basis):
     kernel: Kernel
 
     def __init__(self, centers: Any, kernel: Kernel) -> None:
-        self.centers = centers if isinstance(centers, Parameter) else as_finite(centers, "centers")
+        self.centers = as_known(centers, "centers")
         self.kernel = as_kernel(kernel)
         if len(shape := shape_of(self.centers)) not in (1, 2) or 0 in shape:
             raise ValueError(f"centers must be (m,) or (m, d), but have shape {shape}.")

@@ -11,9 +11,9 @@ from jaxtyping import Array
 from gpbasis.bases import rules
 from gpbasis.bases.base import Basis, Terms, require_one_input
 from gpbasis.bases.rules import Rule
-from gpbasis.core.arrays import as_count, as_finite
+from gpbasis.core.arrays import as_count
 from gpbasis.core.component import replace
-from gpbasis.core.parameters import Parameter, shape_of
+from gpbasis.core.parameters import Parameter, as_known, shape_of
 from gpbasis.core.precision import is_traced, namespace
 from gpbasis.data.scales import Scales
 
@@ -48,7 +48,7 @@ class BSpline(Basis):
             return
         if domain is not None:
             raise ValueError("domain goes with a number of knots: breakpoints give their own.")
-        self.knots = knots if isinstance(knots, Parameter) else as_finite(knots, "knots")
+        self.knots = as_known(knots, "knots")
         if len(shape := shape_of(self.knots)) != 1 or shape[0] < 2:
             raise ValueError(f"knots must be a count or at least two breakpoints, but are {knots}.")
         self.count, self.nearly_even = shape[0], False

@@ -193,6 +193,11 @@ def as_positive(value: Any, label: str) -> Parameter:
     return replace(parameter, raw=raw, implicit=True)
 
 
+def as_known(value: Any, label: str) -> Any:
+    """A number that stays as it is, unless it is a parameter or None."""
+    return value if value is None or isinstance(value, Parameter) else as_finite(value, label)
+
+
 def as_positive_scalar(value: Any, label: str) -> Parameter:
     parameter = as_positive(value, label)
     if shape_of(parameter) != ():

@@ -2,6 +2,7 @@
 
 from gpbasis.kernels.base import Kernel, Product, Sum
 from gpbasis.kernels.mercer import Mercer
+from gpbasis.kernels.pde import Harmonic, Heat, Helmholtz
 from gpbasis.kernels.periodic import Periodic
 from gpbasis.kernels.polynomial import Constant, Linear, Polynomial
 from gpbasis.kernels.stationary import (
@@ -17,6 +18,9 @@ from gpbasis.kernels.stationary import (
 __all__ = [
     "RBF",
     "Constant",
+    "Harmonic",
+    "Heat",
+    "Helmholtz",
     "Kernel",
     "Linear",
     "Matern12",

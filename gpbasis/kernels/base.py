@@ -55,6 +55,8 @@ class Kernel(Component):
 
     # How many derivatives the kernel's functions have.
     smoothness: ClassVar[float] = math.inf
+    # Whether adding a constant to a sample keeps what the kernel promises of it.
+    _allows_constant: ClassVar[bool] = True
     # Fields that hold one value for all inputs, or one for each.
     _per_input: ClassVar[tuple[str, ...]] = ()
 

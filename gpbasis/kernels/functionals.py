@@ -1,16 +1,22 @@
 """A kernel under operators: the covariance between measurements of a function."""
 
-from typing import NamedTuple
+import functools
+import math
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from gpbasis.core.precision import is_traced
+from gpbasis.core.trees import resolve
+from gpbasis.kernels import boxes
 from gpbasis.kernels.base import Block, Kernel, Sum, block, diagonal
 from gpbasis.kernels.stationary import Stationary
 from gpbasis.operators.algebra import flat_apply
 from gpbasis.operators.derivatives import Gradient
+from gpbasis.operators.integrals import Integral, map_integrals
 from gpbasis.operators.sites import Sites
 
 
@@ -20,10 +26,61 @@ def cross_covariance(kernel: Kernel, first: Sites, second: Sites) -> Block:
         return block(kernel, first.x, second.x)
     if type(kernel) is Sum and kernel.dims is None:
         return jnp.asarray(sum(cross_covariance(term, first, second) for term in kernel.terms))
-    has_profile = isinstance(kernel, Stationary) and type(kernel)._block is Stationary._block
-    if has_profile and all(sites.is_local and sites.order <= 1 for sites in (first, second)):
-        return _from_profile(kernel, first, second)
+    if _has_profile(kernel):
+        if all(sites.is_local and sites.order <= 1 for sites in (first, second)):
+            return _from_profile(kernel, first, second)
+        if _by_lags(kernel, first) and _by_lags(kernel, second):
+            pair = functools.partial(boxes.with_box, kernel)
+            return jax.vmap(jax.vmap(pair, (None, 0)), (0, None))(first.x, second.x)
+        if _by_lags(kernel, first):
+            point = functools.partial(boxes.with_point, kernel)
+            return second.measure(lambda x: jax.vmap(point, (0, None))(first.x, x))
+        if _by_lags(kernel, second):
+            return cross_covariance(kernel, second, first).T
     return by_autodiff(kernel, first, second)
+
+
+def _has_profile(kernel: Kernel) -> TypeGuard[Stationary]:
+    return isinstance(kernel, Stationary) and type(kernel)._block is Stationary._block
+
+
+def _by_lags(kernel: Kernel, sites: Sites) -> bool:
+    """Whether these are integrals that `boxes` takes, in place of the operator's own rule."""
+    if type(kernel) is Sum and kernel.dims is None:
+        return all(_by_lags(term, sites) for term in kernel.terms)
+    is_plain = isinstance(sites.op, Integral) and sites.op.nodes is None
+    return is_plain and _has_profile(kernel) and kernel.dims is None
+
+
+def cost(kernel: Kernel, sites: Sites) -> int:
+    """The square root of how many values of the kernel a pair of sites takes."""
+    return (
+        math.isqrt(boxes.evaluations(sites.inputs))
+        if _by_lags(kernel, sites)
+        else sites.evaluations
+    )
+
+
+def check_quadrature(kernel: Kernel, sites: Sites) -> None:
+    """Refuse boxes for which the operator's rule is too coarse to resolve the kernel."""
+    if sites.kind != "box" or _by_lags(kernel, sites) or is_traced(kernel, sites) or not len(sites):
+        return
+    widest = np.argmax(np.abs(np.diff(np.asarray(sites.locations()), axis=1)).prod(axis=(1, 2)))
+    one = sites.map_rows(lambda array: np.asarray(array)[widest : widest + 1])
+    coarser = map_integrals(lambda op: op.with_nodes(op.node_count(one.inputs) * 3 // 4 or 1), one)
+    if is_traced(results := [_resolved_variances(kernel, rule) for rule in (one, coarser)]):
+        return
+    fine, coarse = np.asarray(results)
+    if np.abs(fine - coarse).max() > 1e-3 * np.abs(fine).max():
+        raise ValueError(
+            f"{kernel!r} varies too fast across the box {one.x[0]} for the quadrature. Use more "
+            "nodes, as in ops.integral.with_nodes(512), or split the box."
+        )
+
+
+@jax.jit
+def _resolved_variances(kernel: Kernel, sites: Sites) -> Array:
+    return variances(*resolve((kernel, sites), sites.x.dtype))
 
 
 def by_autodiff(kernel: Kernel, first: Sites, second: Sites) -> Block:
@@ -39,7 +96,7 @@ def variances(kernel: Kernel, sites: Sites) -> Float[Array, " n"]:
         one = sites.map_rows(lambda array: array[index][None])
         return jnp.diagonal(cross_covariance(kernel, one, one))
 
-    batch = max(1, 2**20 // sites.evaluations**2)
+    batch = max(1, 2**20 // cost(kernel, sites) ** 2)
     indices = jnp.arange(len(sites))
     if len(sites) <= batch:
         return jax.vmap(at)(indices).ravel()

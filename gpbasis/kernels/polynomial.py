@@ -10,7 +10,7 @@ from gpbasis.core.arrays import as_count, as_finite
 from gpbasis.core.component import replace
 from gpbasis.core.parameters import (
     Hyperparameter,
-    Parameter,
+    as_known,
     as_positive,
     as_positive_scalar,
     is_unset,
@@ -52,9 +52,8 @@ class _DotProduct(Kernel):
         self.amplitude = as_positive_scalar(amplitude, f"{name}'s amplitude")
         if lengthscale is not None:
             lengthscale = as_positive(lengthscale, f"{name}'s lengthscale")
-        if center is not None and not isinstance(center, Parameter):
-            center = as_finite(center, f"{name}'s center")
-        self.lengthscale, self.center, self.dims = lengthscale, center, dims
+        self.lengthscale, self.center = lengthscale, as_known(center, f"{name}'s center")
+        self.dims = dims
 
     def _dot(self, x: Array, x2: Array) -> Array:
         def scaled(points: Array) -> Array:

@@ -27,6 +27,8 @@ class Stationary(Kernel):
     amplitude: Hyperparameter
 
     _per_input: ClassVar[tuple[str, ...]] = ("lengthscale",)
+    # The r beyond which the profile is below rounding.
+    _reach: ClassVar[float] = math.inf
 
     def __init__(self, lengthscale: Any = None, amplitude: Any = None, *, dims: Any = None) -> None:
         name = type(self).__name__
@@ -53,6 +55,7 @@ class RBF(Stationary):
     5.458776
     """
 
+    _reach: ClassVar[float] = 9.0
     __init__ = Stationary.__init__
 
     def profile(self, r2: Array) -> Array:
@@ -76,6 +79,8 @@ class RationalQuadratic(Stationary):
 
 class _Matern(Stationary):
     """The Matérn kernel of ν = smoothness + ½ (Rasmussen and Williams, 4.16)."""
+
+    _reach: ClassVar[float] = 38.0
 
     def profile(self, r2: Array) -> Array:
         order = int(self.smoothness)

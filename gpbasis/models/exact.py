@@ -19,7 +19,7 @@ from gpbasis.core.trees import adopt, resolve
 from gpbasis.core.weights import Prior
 from gpbasis.data.dataset import Dataset, Rows
 from gpbasis.kernels.base import Kernel, term_of
-from gpbasis.kernels.functionals import cross_covariance, variances
+from gpbasis.kernels.functionals import check_quadrature, cost, cross_covariance, variances
 from gpbasis.models.expansion import Expansion, design_of
 from gpbasis.models.process import Process
 from gpbasis.models.solution import PerOutput, Solution
@@ -122,7 +122,7 @@ class GP(Process):
 def _covariance(kernel: Kernel, rows: Rows, noise: Array, observed: Array) -> Tiled:
     """K + noise, in which a row that was not observed is independent of all others."""
     bands = [
-        Band.square(offset, len(sites), sites.width, sites.evaluations)
+        Band.square(offset, len(sites), sites.width, cost(kernel, sites))
         for sites, offset in zip(rows.sites, rows.offsets(), strict=False)
     ]
 
@@ -161,6 +161,9 @@ class ExactSolution(Solution):
     @property
     def width(self) -> int:
         return sum(len(sites) * sites.evaluations for sites in self.sites)
+
+    def check_sites(self, sites: Sites) -> None:
+        check_quadrature(self.prior.kernel, sites)
 
     def expansion(self) -> Expansion:
         return super().expansion() if self.trend is None else self.trend
@@ -246,6 +249,8 @@ class ExactSolution(Solution):
                 "positive definite, or the kernel, mean or noise is not finite at some point, or "
                 "the numbers overflow this precision."
             )
+        for sites in self.sites:
+            self.check_sites(sites)
         misfit = np.asarray(self.misfit).max(axis=0)
         if misfit.max() > max(1e-2, 300 * np.finfo(misfit.dtype).eps ** 0.5):
             rows = dataset.name_rows(np.sort(np.argsort(-misfit)[:2]).tolist())

@@ -227,8 +227,8 @@ class WeightSolution(Solution):
         self.fitted.verify(dataset)
         if not all(np.isfinite(a).all() for a in jax.device_get((self.fitted.coef, self.misfit))):
             raise ValueError(
-                f"The fit of {self.fitted.basis!r} is not finite. Either the basis is not finite at "
-                "some point, or a noise function is 0, or the numbers overflow this precision."
+                f"The fit of {self.fitted.basis!r} is not finite. Either the basis is not finite "
+                "at some point, or a noise function is 0, or the numbers overflow this precision."
             )
 
 

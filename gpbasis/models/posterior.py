@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from gpbasis import plotting
 from gpbasis.bases import chaos
-from gpbasis.core.arrays import as_count, as_finite
+from gpbasis.core.arrays import as_count, as_finite, name_rows
 from gpbasis.core.memory import require_memory
 from gpbasis.core.precision import boundary, is_traced, to_host
 from gpbasis.core.streaming import call_in_batches
@@ -179,6 +179,7 @@ class Posterior:
         if sites.op is not None:
             self.model._check_order(sites.inputs, sites.order)
             sites = tie((self.model, self._dataset, sites))[2]
+            self._solution.check_sites(sites)
         return sites, single
 
     def _shape(self, sites: Sites, single: bool) -> tuple[int, ...]:
@@ -186,6 +187,14 @@ class Posterior:
 
     def _stream(self, function: Any, sites: Sites, single: bool) -> Any:
         results = call_in_batches(function, sites)
+        if not is_traced(results):
+            results = to_host(results)
+            for part in jax.tree.leaves(results):
+                if not (finite := np.isfinite(part)).all():
+                    raise ValueError(
+                        f"The prediction is not finite in {name_rows(~finite)}, where the kernel, "
+                        "basis or mean is undefined, or overflows."
+                    )
         return jax.tree.map(lambda result: result.reshape(self._shape(sites, single))[()], results)
 
     def _data_noise(self, op: Any, request: str) -> Any:

@@ -17,7 +17,15 @@ from gpbasis.core.weights import Prior, solve_weights
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.points import with_shape
 from gpbasis.data.scales import Guess, spread
-from gpbasis.kernels.base import Kernel, as_kernel, check_inputs, check_order, unstated, with_starts
+from gpbasis.kernels.base import (
+    Kernel,
+    as_kernel,
+    check_inputs,
+    check_order,
+    unstated,
+    walk,
+    with_starts,
+)
 from gpbasis.kernels.functionals import variances
 from gpbasis.models.base import Model
 from gpbasis.models.expansion import design_of, streams
@@ -100,7 +108,8 @@ class Process(Model):
             trend, _ = self._trend._started(survey)
             return trend, _detrended(resolve(trend.basis, dataset.dtype), survey)
         level, variation = (a.reshape(dataset.outputs) for a in (survey.level, survey.variation))
-        mean = level if self.mean is None else self.mean
+        allows_constant = all(part._allows_constant for part in walk(self.kernel))
+        mean = level * allows_constant if self.mean is None else self.mean
         mean = start(mean, level if isinstance(mean, Real) else jnp.abs(level))
         if isinstance(mean, Real):
             mean = replace(

@@ -28,6 +28,9 @@ class Solution(Resident):
     def width(self) -> int:
         """How many numbers a prediction holds for each row, to size its chunks."""
 
+    def check_sites(self, sites: Sites) -> None:
+        """Raise if results at these sites would be inaccurate."""
+
     @abc.abstractmethod
     def mean(self, sites: Sites) -> PerOutput: ...
 

@@ -25,7 +25,9 @@ def guesses(model: Any, dataset: Dataset) -> list[Guess]:
         block.noise is None or any(is_unset(p) for _, p in parameters_of(block.noise))
         for block in dataset.blocks
     )
-    details = np.linspace(0, 1, 8) if ".lengthscale" in unstated else [0.0]
+    # The evidence has a narrow peak in a wavenumber, and a broad one in a length.
+    count = 48 if ".wavenumber" in unstated else 8 if unstated & {".lengthscale", ".radius"} else 1
+    details = np.linspace(0, 1, count)
     noises = [0.1, 0.02, 0.5] if unknown_noise else [0.1]
     ranks = range(PERIOD_RANKS if ".period" in unstated else 1)
     return list(itertools.starmap(Guess, itertools.product(details, noises, ranks)))
