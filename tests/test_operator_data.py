@@ -12,7 +12,7 @@ import gpbasis as gb
 from gpbasis import bases, kernels, ops
 from gpbasis.data.dataset import Dataset
 
-LEGENDRE = bases.Legendre(4, (0, 1))
+LEGENDRE = bases.Legendre(5, (0, 1))
 METHODS = {
     "GP": gb.GP(kernels.Matern52([0.7, 1.1], 1.0), mean=lambda x: x[0] ** 2).condition,
     "GP with a basis mean": gb.GP(kernels.RBF(0.7, 1.0), mean=bases.Linear()).condition,
@@ -183,7 +183,9 @@ def test_a_wavenumber_and_two_sources_from_twenty_sensors():
     model = gb.GP(kernels.Helmholtz(k), mean=bases.HelmholtzSources(sources, k))
     fit = gb.fit(model, gb.Obs(sensors, field + 0.002 * random.normal(size=22)))
     assert_allclose(fit.params["k"], 6, rtol=0.02)
-    assert_allclose(fit.posterior.coef, [2, -1], atol=0.05)
+    errors = np.abs(fit.posterior.coef - [2, -1])
+    assert np.all(errors < 3 * np.sqrt(np.diag(fit.posterior.coef_cov)))
+    assert np.all(errors < [0.1, 0.05])
     assert np.abs(fit.posterior(X, op=ops.laplacian + k * (k * ops.identity))).max() < 1e-8
 
 

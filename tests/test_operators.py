@@ -92,7 +92,7 @@ def test_kernel_blocks_match_finite_differences(kernel):
     expected = differences(lambda A: differences(lambda B: kernel.matrix(B, A), step).T, step)
     rows = np.flatnonzero(np.arange(16) % 4 < 2 + order)
     matrix = blocks(functionals.cross_covariance, kernel, Sites(X, op), Sites(X, op))
-    scale = np.sqrt(np.outer(np.diag(matrix), np.diag(matrix))) + 1
+    scale = np.sqrt(np.abs(np.outer(np.diag(matrix), np.diag(matrix)))) + 1
     assert_allclose(matrix / scale, expected[np.ix_(rows, rows)] / scale, atol=tolerance)
     assert np.linalg.eigvalsh(matrix / scale.max()).min() > -1e-13
     assert_allclose(

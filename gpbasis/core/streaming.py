@@ -1,5 +1,6 @@
 """Evaluating a function over many rows, a chunk at a time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol, Self, TypeVar
 
@@ -46,7 +47,7 @@ def map_chunks(function: Callable[[R], T], rows: R, width: int) -> T:
     padded = _padded(rows, chunk, jnp)
 
     # Recomputing each chunk keeps the memory of a gradient bounded too.
-    @jax.checkpoint
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def part(first: Array) -> T:
         return function(padded.map_rows(lambda a: jax.lax.dynamic_slice_in_dim(a, first, chunk)))
 

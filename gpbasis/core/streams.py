@@ -62,7 +62,7 @@ class Stream(eqx.Module):
         if self.chunks == 1:
             return summand(*self.first())
         # Recomputing each chunk keeps the memory of a gradient bounded too.
-        part = jax.checkpoint(lambda index: summand(*self.chunk(index)))
+        part = jax.checkpoint(lambda index: summand(*self.chunk(index)), prevent_cse=False)
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, np.int32(0)))
         indices = np.arange(self.chunks, dtype=np.int32)
         return jax.lax.scan(lambda s, i: (jax.tree.map(jnp.add, s, part(i)), None), zeros, indices)[

@@ -53,7 +53,7 @@ class Dataset(Component):
 
     def __init__(self, data: Data) -> None:
         blocks = self.blocks_of(data)
-        if len({(block._sites().inputs, block.outputs) for block in blocks}) > 1:
+        if len({(block._inputs, block.outputs) for block in blocks}) > 1:
             shapes = "; ".join(f"x {block.x.shape} with y {block.y.shape}" for block in blocks)
             raise ValueError(f"The blocks differ in their inputs or outputs: {shapes}.")
         self.blocks, self.is_single = tuple(blocks), isinstance(data, Obs)
@@ -77,7 +77,7 @@ class Dataset(Component):
 
     @property
     def inputs(self) -> int:
-        return self.blocks[0]._sites().inputs
+        return self.blocks[0]._inputs
 
     @property
     def outputs(self) -> tuple[int, ...]:
@@ -85,7 +85,7 @@ class Dataset(Component):
 
     @property
     def order(self) -> int:
-        return max(block._sites().order for block in self.blocks)
+        return max((block.op.order for block in self.blocks if block.op is not None), default=0)
 
     @property
     def is_complex(self) -> bool:
@@ -98,7 +98,7 @@ class Dataset(Component):
 
     def _sizes(self) -> list[int]:
         pairs = zip(self.blocks, self.kept, strict=True)
-        return [len(b.y) * b._sites().width if kept is None else len(kept) for b, kept in pairs]
+        return [len(b.y) * b._width if kept is None else len(kept) for b, kept in pairs]
 
     def _groups(self) -> list[list[int]]:
         runs = itertools.groupby(
@@ -186,7 +186,7 @@ class Dataset(Component):
 
     def _first_occurrences(self, indices: list[int]) -> list[np.ndarray]:
         blocks = [self.blocks[index] for index in indices]
-        width = blocks[0]._sites().width
+        width = blocks[0]._width
         points = np.concatenate([block.x.reshape(len(block.x), -1) for block in blocks])
         places = np.c_[points.repeat(width, axis=0), np.tile(np.arange(width), len(points))]
         values = np.concatenate([b._as_rows(b.y) for b in blocks])
@@ -224,7 +224,7 @@ class Dataset(Component):
             places.append(
                 (
                     index,
-                    (within if kept is None else kept[within]) // self.blocks[index]._sites().width,
+                    (within if kept is None else kept[within]) // self.blocks[index]._width,
                 )
             )
         return self._name(places)

@@ -76,6 +76,16 @@ class Obs(Component):
         """The shape of the function's value: `()` or `(q,)`."""
         return self.y.shape[1 : self.y.ndim - len(self.components)]
 
+    @property
+    def _inputs(self) -> int:
+        if self.op is not None:
+            return self._sites().inputs
+        return as_site_array(self.x, None).shape[1]
+
+    @property
+    def _width(self) -> int:
+        return math.prod(self.components)
+
     def _sites(self) -> Sites:
         return Sites(as_site_array(self.x, self.op), self.op, self.components)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Inexact, PRNGKeyArray
 
 from gpbasis.bases.base import Basis, dense_design, design
 from gpbasis.core.memory import require_memory
-from gpbasis.core.streaming import chunk_size, map_chunks
+from gpbasis.core.streaming import chunk_size, map_chunks, map_leading
 from gpbasis.core.streams import Stream
 from gpbasis.core.tiled import Band
 from gpbasis.core.trees import resolve
@@ -173,9 +173,13 @@ class WeightSolution(Solution):
             variance = fitted.inner(spread, spread, "qmp,qmp->mq")
         else:
             own = fitted.root[:, rows.terms]
-            blocks = fitted.inner(own, own, "qcip,qcjp->cijq")[rows.cell]
-            pairs = rows.values.T[:, :, None] * rows.values.T[:, None]
-            variance = jnp.sum(blocks * pairs[..., None], axis=(1, 2))
+            blocks = fitted.inner(own, own, "qcip,qcjp->qcij")
+            values = rows.values.T
+
+            def quadratic(blocks: Array) -> Array:
+                return jnp.einsum("mi,mij,mj->m", values, blocks[rows.cell], values)
+
+            variance = map_leading(quadratic, blocks).T
         return jax.vmap(rows.dot, out_axes=1)(fitted.coef), jnp.maximum(variance.real, 0)
 
     def _spread(self, sites: Sites) -> Inexact[Array, "q m p"]:

@@ -97,6 +97,6 @@ class Survey(NamedTuple):
             level = scatter
             if block.op is not None:
                 y, mask = (jnp.reshape(a, (len(block.y), -1)) for a in (block.y, block.mask))
-                level = spread(y, mask, jnp.repeat(size * next(gains), block._sites().width))
+                level = spread(y, mask, jnp.repeat(size * next(gains), block._width))
             levels.append((self.guess.noise * level).reshape(block.y.shape[1:]).astype(size.dtype))
         return size, self.dataset.with_noise_starts(levels)
