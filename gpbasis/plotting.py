@@ -23,7 +23,7 @@ def _observed(blocks: list[Any], output: int) -> tuple[np.ndarray, np.ndarray]:
         )
         locations = block._sites().locations()[seen]
         points.append(locations.reshape(-1, locations.shape[-1]))
-        y = np.reshape(block.y, (len(block.y), -1))[seen, output].real
+        y = np.real(block.y).reshape(len(block.y), -1)[seen, output]
         values.append(y if block.op is None else np.full(len(points[-1]), np.nan))
     return np.concatenate(points), np.concatenate(values)
 

@@ -39,7 +39,8 @@ class Basis(Component):
 
     def matrix(self, X: Any, op: LinearOperator | None = None) -> Inexact[Array, "n p"]:
         """The terms under `op` at each row of X, with rows ordered by point and then component."""
-        sites = Sites(as_site_array(*in_one_precision((self, op), X), op), op)
+        (array,) = in_one_precision((self, op), X)
+        sites = Sites(as_site_array(array, op), op)
         self._check(sites.inputs, sites.order)
         rows, size = len(sites) * sites.width, self._size(sites.inputs)
         require_memory(

@@ -1,6 +1,7 @@
 """Polynomial families, each by its three-term recurrence, of a total degree in several inputs."""
 
 import abc
+import functools
 import math
 from typing import Any, Self
 
@@ -76,7 +77,7 @@ class _Family(Basis):
         def step(pair: tuple[Array, Array], abc: Array) -> tuple[tuple[Array, Array], Array]:
             return (pair[1], (abc[0] * t + abc[1]) * pair[1] - abc[2] * pair[0]), pair[1]
 
-        table = np.stack(self._recurrence(), axis=1).astype(t.dtype)
+        table = jnp.asarray(np.stack(self._recurrence(), axis=1), t.dtype)
         return jax.lax.scan(step, (jnp.zeros_like(t), jnp.ones_like(t)), table)[1]
 
     def _terms(self, x: Array) -> Terms:
@@ -85,7 +86,7 @@ class _Family(Basis):
         if len(x) == 1:
             return self._univariate(t[0])
         table, degrees = self._univariate(t), total_degree_indices(len(x), self.degree)
-        return math.prod(table[degrees[:, k], k] for k in range(len(x)))
+        return functools.reduce(jnp.multiply, (table[degrees[:, k], k] for k in range(len(x))))
 
     @property
     def _exact_nodes(self) -> int:
@@ -129,6 +130,8 @@ class Linear(Monomial):
 
 class _Orthonormal(_Family):
     """The polynomials with t φₖ = βₖ₊₁ φₖ₊₁ + αₖ φₖ + βₖ φₖ₋₁, orthonormal under a density."""
+
+    __init__ = _Family.__init__
 
     @abc.abstractmethod
     def _jacobi(self, k: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -274,7 +277,7 @@ class HermiteFunction(_Unbounded):
             state = current / growth, following / growth, log_size + jnp.log(growth)
             return state, current * jnp.exp(log_size)
 
-        table = np.stack(self._recurrence(), axis=1).astype(t.dtype)
+        table = jnp.asarray(np.stack(self._recurrence(), axis=1), t.dtype)
         first = jnp.zeros_like(t), jnp.ones_like(t), -(t**2) / 2 - math.log(math.pi) / 4
         return jax.lax.scan(step, first, table)[1]
 

@@ -32,7 +32,7 @@ def gauss(diagonal: np.ndarray, couplings: np.ndarray) -> tuple[np.ndarray, np.n
     A weight is 1 / Σₖ φₖ(node)². That keeps its relative accuracy in the far tails, where
     eigenvectors have none.
     """
-    nodes = scipy.linalg.eigvalsh_tridiagonal(diagonal, couplings)
+    nodes = np.asarray(scipy.linalg.eigvalsh_tridiagonal(diagonal, couplings))
     previous, current, log_sum = np.zeros_like(nodes), np.ones_like(nodes), np.zeros_like(nodes)
     for k, coupling in enumerate(couplings):
         following = (

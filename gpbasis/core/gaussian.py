@@ -82,7 +82,7 @@ def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         low_rank, change = alpha[:, None], jnp.zeros_like(value)
         if residual_change is not None:
             change -= alpha @ residual_change
-        if weights is not None:
+        if weights is not None and features is not None:
             spread = solve(factor, features @ weights.root, transpose=True)
             low_rank = jnp.c_[alpha, spread]
             if trend_change.features is not None:

@@ -116,4 +116,4 @@ class Stream(eqx.Module):
             rows = jnp.c_[design.dense(self.size).T, r]
             return jnp.linalg.qr(jnp.concatenate([rows, triangle]), mode="r"), None
 
-        return jax.lax.scan(absorb, triangle, np.arange(self.chunks, dtype=np.int32))[0]
+        return jax.lax.scan(absorb, triangle, jnp.arange(self.chunks, dtype=np.int32))[0]

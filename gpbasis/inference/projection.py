@@ -91,7 +91,7 @@ def project(
     second = (count + least) // 2 if count > least else count + 2
     result, check = projection(count), projection(second)
     finer = result if count > second else check
-    points, weights = finer.data.x, finer.model.quadrature_weights
+    points, weights = finer._dataset.blocks[0].x, finer.model.quadrature_weights
     difference = abs(result(points) - check(points)) ** 2
     return _with_errors(result, _truncation(finer, 0), (weights @ difference) ** 0.5)
 

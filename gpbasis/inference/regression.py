@@ -121,5 +121,5 @@ def _with_fitted_noises(dataset: Dataset, model: LinearModel) -> Posterior:
     gradient, curvature = jax.grad(objective.__call__)(z), jax.hessian(objective.__call__)(z)
     change = gradient - jax.lax.stop_gradient(gradient)
     step = jnp.linalg.pinv(jax.lax.stop_gradient(curvature), hermitian=True) @ change
-    model, dataset = objective.at(z - step)
-    return model.condition(dataset.as_given(dataset.blocks))
+    moved, dataset = objective.at(z - step)
+    return moved.condition(dataset.as_given(dataset.blocks))

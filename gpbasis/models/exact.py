@@ -229,7 +229,7 @@ class ExactSolution(Solution):
         # Rasmussen and Williams, 5.12.
         scale = self._plain()[1][None]
         precision = map_leading(lambda f: jnp.diagonal(inverse(f, after=f[0, 0])), self.factor)
-        if self.trend is not None:
+        if self.trend is not None and self.whitened_features is not None:
             spread = self.whitened_features @ self.trend.root
             spread = map_leading(functools.partial(solve, transpose=True), self.factor, spread)
             precision -= jnp.sum(spread**2, axis=-1)

@@ -35,9 +35,7 @@ def check_basis(basis: Basis, dataset: Dataset) -> None:
 def row_width(basis: Basis, sites: Sites) -> int:
     """How many numbers the basis holds for each site."""
     cells = basis._cells()
-    terms = (
-        cells.shape[1] ** 2 if cells is not None and sites.is_local else basis._size(sites.inputs)
-    )
+    terms = cells.shape[1] if cells is not None and sites.is_local else basis._size(sites.inputs)
     pieces = math.prod(
         len(b) for b in basis._breaks(sites.inputs) if b is not None and sites.kind == "box"
     )
@@ -157,7 +155,7 @@ class WeightSolution(Solution):
     @property
     def width(self) -> int:
         cells = self.fitted.basis._cells()
-        return self.fitted.coef.shape[1] if cells is None else cells.shape[1] ** 2
+        return self.fitted.coef.shape[1] if cells is None else cells.shape[1]
 
     def expansion(self) -> Expansion:
         return self.fitted

@@ -65,7 +65,8 @@ class Survey(NamedTuple):
             signal.append(jnp.repeat(first[:, 0], locations.shape[1]))
             seen.append(jnp.repeat(mask.reshape(len(group), -1).any(axis=1), locations.shape[1]))
         size = jnp.asarray(amplitude, self.dataset.dtype)
-        return Scales(*map(jnp.concatenate, (points, signal, seen)), size, self.guess, may_center)
+        points, signal, seen = map(jnp.concatenate, (points, signal, seen))
+        return Scales(points, signal, seen, size, self.guess, may_center)
 
     def sizes(
         self, residual: Array, unit_variance: Callable[[Sites], Array]
