@@ -10,8 +10,6 @@ import matplotlib
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# Nearly all of the tests' time is compilation.
-jax.config.update("jax_disable_most_optimizations", True)
 matplotlib.use("Agg")
 
 common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

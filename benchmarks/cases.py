@@ -24,7 +24,7 @@ class Case:
     d: int = 8
     terms: tuple[tuple[str, ...], ...] = MATERN
     queries: int = 0
-    # The number of terms of a basis.
+    # The number of terms of a basis, or of pseudo-inputs.
     size: int = 0
     # A UCI set to read, in place of synthetic data.
     source: str | None = None
@@ -55,6 +55,10 @@ class Case:
         x, y = self.xy
         slope = 4 / np.sqrt(self.d) * np.cos(4 * x.sum(axis=1) / np.sqrt(self.d))
         return x, y, slope[:, None] + 0.1 * np.random.default_rng(2).normal(size=x.shape)
+
+    @cached_property
+    def inducing(self) -> np.ndarray:
+        return np.random.default_rng(3).uniform(size=(self.size, self.d))
 
     @cached_property
     def query_points(self) -> np.ndarray:
@@ -105,6 +109,13 @@ CASES = [
     Case("gradients", "Values + gradients, RBF, n = 200, d = 10", 4, 200, 10, RBF),
     Case("gradients", "Values + gradients, Matérn-5/2, n = 500, d = 3", None, 500, 3),
     Case("gradients", "Values + gradients, Matérn-5/2, n = 200, d = 10", None, 200, 10),
+    *(
+        Case(name.lower(), f"{name} evidence + gradient, n = {n:,}, m = {m}", target, n, size=m)
+        for name in ("FITC", "VFE")
+        for n, m, target in [(500, 20, 2), (10_000, 200, 4), (40_000, 500, 4)]
+    ),
+    Case("fitc", "FITC evidence + gradient, n = 10⁵, m = 500", None, 10**5, size=500),
+    Case("fitc", "FITC evidence + gradient, n = 10⁶, m = 500", None, 10**6, size=500),
     Case("series_fit", "Legendre least squares, n = 10⁶, 64 terms", 8, 10**6, 1, size=64),
     Case("series_fit", "Legendre least squares, n = 50, 6 terms", 2, 50, 1, size=6),
     Case("spline_fit", "Spline least squares, n = 10⁶, 1,003 terms", 2, 10**6, 1, size=1003),

@@ -14,9 +14,12 @@ from gpbasis.models.exact import GP
 from gpbasis.models.linear import LinearModel
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.prediction import Prediction
+from gpbasis.models.sparse import FITC, VFE
 
 __all__ = [
+    "FITC",
     "GP",
+    "VFE",
     "Bounded",
     "ConvergenceWarning",
     "Fit",

@@ -46,12 +46,19 @@ def plot_posterior(
         return [part.reshape(len(queries), -1)[:, output].real for part in parts]
 
     inputs = points.shape[1]
+    inducing = np.reshape(np.asarray(getattr(posterior.model, "inducing", [])), (-1, inputs))
+    marks = {"color": "tab:red", "label": "pseudo-inputs", "zorder": 4}
+    # More points than this would hide the fit, and each other.
+    shown = np.random.default_rng(0).permutation(len(points))[:5000] if len(points) > 5000 else ...
     if inputs == 2 and column is None and x is None:
         grid = np.meshgrid(*(_span(axis, 80) for axis in points.T))
         mean = predict(np.stack(grid, axis=-1).reshape(-1, 2))[0].reshape(grid[0].shape)
         ax.figure.colorbar(ax.contourf(*grid, mean, levels=20), ax=ax, label="mean")
         if show_data:
-            ax.scatter(*points.T, s=10, color="white", edgecolors="black", linewidths=0.5)
+            ax.scatter(*points[shown].T, s=10, color="white", edgecolors="black", linewidths=0.5)
+        if len(inducing):
+            ax.scatter(*inducing.T, marker="+", **marks)
+            ax.legend()
         ax.set(xlabel="x[0]", ylabel="x[1]")
         return ax
 
@@ -63,7 +70,10 @@ def plot_posterior(
     (curve,) = ax.plot(line, mean, label="mean")
     ax.fill_between(line, low, high, color=curve.get_color(), alpha=0.25, lw=0, label="95% band")
     if show_data and inputs == 1:
-        ax.scatter(points[:, 0], values, s=8, color="black", label="data", zorder=3)
+        ax.scatter(points[shown][:, 0], values[shown], s=8, color="black", label="data", zorder=3)
+    if len(inducing):
+        floor = np.full(len(inducing), 0.03)
+        ax.plot(inducing[:, column], floor, "^", transform=ax.get_xaxis_transform(), **marks)
     label = "x" if inputs == 1 else f"x[{column}], with the other inputs at their medians"
     ax.set(xlabel=label, ylabel="y")
     ax.legend()

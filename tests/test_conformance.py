@@ -13,6 +13,8 @@ from gpbasis import bases, kernels
 MODELS = {
     "GP": gb.GP(kernels.RBF()),
     "GP with a basis mean": gb.GP(kernels.RBF(), mean=bases.Legendre(0)),
+    "FITC": gb.FITC(kernels.RBF(), 20),
+    "VFE": gb.VFE(kernels.RBF(), 20),
     "LinearModel": gb.LinearModel(bases.Legendre(8)),
 }
 

@@ -153,3 +153,9 @@ def test_a_kernel_that_is_not_positive_definite():
     for verb in (gb.GP.condition, gb.GP.log_evidence, gb.fit):
         with pytest.raises(ValueError, match="not positive definite"):
             verb(gb.GP(Box()), gb.Obs(u, y, noise=0.01))
+
+
+def test_loo_of_a_row_that_alone_fixes_a_coefficient():
+    model = gb.GP(kernels.RBF(1.0, 1.0), mean=gb.bases.Linear())
+    left_out = model.condition(gb.Obs([0, 0, 0, 1], [1, 1.1, 0.9, 2], noise=0.1)).loo()
+    assert_allclose(left_out.var, [0.015, 0.015, 0.015, np.nan])

@@ -123,3 +123,36 @@ def test_a_descent_resumes_where_it_paused(x64):
     resumed = advance(rosenbrock, advance(rosenbrock, start, 7, LBFGS), 200, LBFGS)
     assert_allclose(whole.best.z, 1, atol=1e-4)
     assert_array_equal(whole.history, resumed.history)
+
+
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+def test_a_constant_output_spoils_no_other(order):
+    prediction = gb.fit(MODEL, gb.Obs(U, np.c_[Y, 3 + 0 * Y][:, order])).predict(GRID)
+    alone = gb.fit(MODEL, DATA).predict(GRID)
+    assert_allclose(prediction.mean[:, order], np.c_[alone.mean, 3 + 0 * GRID], atol=1e-4)
+    assert_allclose(prediction.std[:, order], np.c_[alone.std, 0 * GRID], atol=1e-5)
+
+
+def test_an_unstated_noise_scale_follows_the_units():
+    fit = gb.fit(MODEL, gb.Obs(U, 1e6 * Y, noise=gb.Noise(np.ones(60), scale=gb.Positive())))
+    assert_allclose(fit.params["noise.scale"], 1e6 * gb.fit(MODEL, DATA).params["noise"], rtol=1e-4)
+
+
+def test_updated_data_keep_one_noise():
+    fit = gb.fit(MODEL, DATA)
+    updated = fit.posterior.update(gb.Obs([1.0], [1.2]))
+    assert set(gb.fit(updated.model, updated.data).params) == set(fit.params)
+    named = gb.Positive(0.1, name="sd")
+    posterior = gb.fit(MODEL, gb.Obs(U, Y, noise=named)).posterior
+    assert_allclose(
+        posterior.update(gb.Obs([1.0], [1.2], noise=named))(1.0), updated(1.0), rtol=1e-5
+    )
+
+
+def test_any_output_may_show_the_period():
+    random = np.random.default_rng(0)
+    t = random.uniform(0, 30, 80)
+    y = np.sin(2 * np.pi * t / 1.7)[:, None] * [0.1, 1] + random.normal(size=(80, 2)) * [1, 0.1]
+    assert_allclose(
+        gb.fit(gb.GP(kernels.Periodic()), gb.Obs(t, y)).params["kernel.period"], 1.7, rtol=0.01
+    )

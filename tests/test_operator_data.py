@@ -161,15 +161,16 @@ def test_poisson_on_a_square():
 def test_an_operators_coefficient_is_learned(model):
     random = np.random.default_rng(0)
     x, at = random.uniform(0, 3, (2, 40))
+    unit = 1e4
     source = (0.7 * 4 + 1) * np.sin(2 * at) + at
-    equation = ops.identity - gb.Positive(2.0, name="diffusivity") * ops.laplacian
+    equation = ops.identity - gb.Positive() * ops.laplacian
     data = [
-        gb.Obs(x, np.sin(2 * x) + x + 0.01 * random.normal(size=40)),
-        gb.Obs(at, source + 0.03 * random.normal(size=40), op=equation),
+        gb.Obs(unit * x, np.sin(2 * x) + x + 0.01 * random.normal(size=40)),
+        gb.Obs(unit * at, source + 0.03 * random.normal(size=40), op=equation),
     ]
     fit = gb.fit(model, data)
-    assert_allclose(fit.params["diffusivity"], 0.7, rtol=0.02)
-    assert_allclose(fit.predict(at, op=equation).mean, source, atol=0.06)
+    assert_allclose(fit.params["op[1].second.op.factor"], 0.7 * unit**2, rtol=0.02)
+    assert_allclose(fit.predict(unit * at, op=equation).mean, source, atol=0.06)
 
 
 def test_a_wavenumber_and_two_sources_from_twenty_sensors():
@@ -256,7 +257,7 @@ def test_a_pendulums_hamiltonian_from_its_motion():
 )
 def test_a_function_from_its_bin_integrals(model):
     edges = np.linspace(0, 6, 31)
-    totals = np.diff(3 * edges - np.cos(edges)) + 0.001 * np.random.default_rng(0).normal(size=30)
+    totals = np.diff(288 * edges - np.cos(edges)) + 0.001 * np.random.default_rng(0).normal(size=30)
     fit = gb.fit(model, gb.Obs(np.c_[edges[:-1], edges[1:]], totals, op=ops.integral))
-    assert_allclose(fit.predict(edges[1:-1]).mean, 3 + np.sin(edges[1:-1]), atol=0.02)
-    assert_allclose(fit.predict([0, 6], op=ops.integral).mean, 19 - np.cos(6), atol=0.02)
+    assert_allclose(fit.predict(edges[1:-1]).mean, 288 + np.sin(edges[1:-1]), atol=0.02)
+    assert_allclose(fit.predict([0, 6], op=ops.integral).mean, 1729 - np.cos(6), atol=0.02)

@@ -88,7 +88,11 @@ KERNELS = [
 def test_kernel_blocks_match_finite_differences(kernel):
     # Where a kernel is only just smooth enough, differences at r = 0 converge at first order.
     order, tolerance = {1: (1, 1e-3), 2: (2, 3e-2), 3: (2, 1e-4)}.get(kernel.smoothness, (2, 2e-5))
-    op, step = (JET, 4e-3) if order == 2 else (ops.stack(ops.identity, ops.grad), 1e-4)
+    op, step = (
+        (JET, 4e-3 if kernel.smoothness < 4 else 1e-2)
+        if order == 2
+        else (ops.stack(ops.identity, ops.grad), 1e-4)
+    )
     expected = differences(lambda A: differences(lambda B: kernel.matrix(B, A), step).T, step)
     rows = np.flatnonzero(np.arange(16) % 4 < 2 + order)
     matrix = blocks(functionals.cross_covariance, kernel, Sites(X, op), Sites(X, op))

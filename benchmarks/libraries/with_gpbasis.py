@@ -27,6 +27,16 @@ def evidence(case: Case) -> Call:
     return _evidence(*_problem(case))
 
 
+def fitc(case: Case) -> Call:
+    model, data = _problem(case)
+    return _evidence(gb.FITC(model.kernel, case.inducing, mean=0.0), data)
+
+
+def vfe(case: Case) -> Call:
+    model, data = _problem(case)
+    return _evidence(gb.VFE(model.kernel, case.inducing, mean=0.0), data)
+
+
 def gradients(case: Case) -> Call:
     x, y, slopes = case.with_gradients
     noise = gb.Positive(case.noise, name="noise")
@@ -48,7 +58,7 @@ def _evidence(model: gb.Model, data: gb.Obs | list[gb.Obs]) -> Call:
 
     def call() -> tuple:
         value, gradient = value_and_gradient(leaves, others)
-        return float(value), np.sort(np.hstack(gradient))
+        return float(value), np.sort(np.concatenate(gradient, axis=None))
 
     return call
 

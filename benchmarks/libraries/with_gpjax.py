@@ -1,5 +1,6 @@
 import functools
 import operator
+from collections.abc import Callable
 
 import gpjax as gpx
 import jax
@@ -35,14 +36,27 @@ def _dataset(x: np.ndarray, y: np.ndarray) -> gpx.Dataset:
 
 
 def evidence(case: Case) -> Call:
-    arguments = logarithms(case), _dataset(*case.xy)
-    function = jax.jit(
-        jax.value_and_grad(lambda p, data: gpx.objectives.conjugate_mll(_model(case, p), data))
+    return _evidence(
+        case, logarithms(case), lambda p, data: gpx.objectives.conjugate_mll(_model(case, p), data)
     )
+
+
+def vfe(case: Case) -> Call:
+    def bound(parameters: dict, data: gpx.Dataset) -> jax.Array:
+        own = dict(parameters)
+        inducing = own.pop("inducing")
+        family = gpx.variational_families.CollapsedVariationalGaussian(_model(case, own), inducing)
+        return gpx.objectives.collapsed_elbo(family, data)
+
+    return _evidence(case, logarithms(case) | {"inducing": jnp.asarray(case.inducing)}, bound)
+
+
+def _evidence(case: Case, parameters: dict, objective: Callable) -> Call:
+    arguments, function = (parameters, _dataset(*case.xy)), jax.jit(jax.value_and_grad(objective))
 
     def call() -> tuple:
         value, gradient = function(*arguments)
-        return float(value), np.sort(np.hstack(jax.tree.leaves(gradient)))
+        return float(value), np.sort(np.concatenate(jax.tree.leaves(gradient), axis=None))
 
     return call
 

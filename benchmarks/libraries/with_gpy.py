@@ -28,15 +28,38 @@ def _model(case: Case) -> GPy.models.GPRegression:
     )
 
 
+def _sparse(case: Case, method: object) -> Call:
+    # Its default jitter would change the result in the sixth digit.
+    method.const_jitter = 1e-13
+    kernel = GPy.kern.Matern52(case.d, case.amplitude**2, case.lengthscale(0, 0), ARD=True)
+    likelihood = GPy.likelihoods.Gaussian(variance=case.noise**2)
+    x, y = case.xy
+    return _evidence(
+        GPy.core.SparseGP(x, y[:, None], case.inducing, kernel, likelihood, inference_method=method)
+    )
+
+
+def fitc(case: Case) -> Call:
+    return _sparse(case, GPy.inference.latent_function_inference.FITC())
+
+
+def vfe(case: Case) -> Call:
+    return _sparse(case, GPy.inference.latent_function_inference.VarDTC())
+
+
 def evidence(case: Case) -> Call:
-    model = _model(case)
+    return _evidence(_model(case))
+
+
+def _evidence(model: GPy.core.Model) -> Call:
     free = [p for p in model.flattened_parameters if not p.is_fixed]
     point = model.optimizer_array.copy()
 
     def call() -> tuple:
         model.optimizer_array = point
-        parts = [p.gradient * p.values * (2 if p.name == "variance" else 1) for p in free]
-        return model.log_likelihood(), np.sort(np.hstack(parts))
+        powers = {"variance": 2, "lengthscale": 1}
+        parts = [p.gradient * (powers[p.name] * p.values if p.name in powers else 1) for p in free]
+        return model.log_likelihood(), np.sort(np.concatenate(parts, axis=None))
 
     return call
 

@@ -69,6 +69,14 @@ def evidence(case: Case) -> Call:
     return _evidence(Model(case))
 
 
+def vfe(case: Case) -> Call:
+    model = Model(case)
+    model.kernel = kernels.InducingPointKernel(
+        model.kernel, torch.tensor(case.inducing), model.likelihood
+    )
+    return _evidence(model)
+
+
 def gradients(case: Case) -> Call:
     return _evidence(GradientModel(case))
 

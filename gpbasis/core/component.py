@@ -1,6 +1,7 @@
 """The base of gpbasis's pytrees, and how they carry what is not an array through `jax.jit`."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -95,3 +96,16 @@ def is_held(node: Any) -> bool:
 def release(node: Any) -> Any:
     """Undo `hold_static`."""
     return node.held if isinstance(node, _StaticObject) else _PLAIN[type(node)](node)
+
+
+def moving_leaves(tree: T, tangent: Any) -> tuple[list[Any], Callable[[list[Any]], T]]:
+    """The leaves whose tangent is not None, and a function that puts others in their place."""
+    changes = jax.tree.leaves(tangent, is_leaf=lambda leaf: leaf is None)
+    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda leaf: leaf is None)
+    moving = [k for k, change in enumerate(changes) if change is not None]
+
+    def rebuild(moved: list[Any]) -> T:
+        new = dict(zip(moving, moved, strict=True))
+        return jax.tree.unflatten(structure, [new.get(k, leaf) for k, leaf in enumerate(leaves)])
+
+    return [leaves[k] for k in moving], rebuild

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from gpbasis.core.linalg import exact_products, factorize, inverse, solve
-from gpbasis.core.streams import Design, Stream
+from gpbasis.core.streams import Chunk, Design, Stream
 from gpbasis.core.tiled import Tiled
 from gpbasis.core.weights import Prior, Weights, solve_weights
 
@@ -42,9 +42,8 @@ def whiten(
             -jnp.sum(jnp.where(observed, terms + whitened**2 / 2, 0)), whitened, None, None
         )
     rows = solve(factor, features)
-    weights = solve_weights(
-        (Stream(lambda _: (Design(rows.T), whitened), 1, rows.shape[1]),), prior
-    )
+    stream = Stream(lambda r: Chunk(Design(rows.T), r), whitened[None], rows.shape[1])
+    weights = solve_weights((stream,), prior)
     value = weights.log_volume - weights.misfit / 2 - jnp.sum(jnp.where(observed, terms, 0))
     value = jnp.where(weights.determined, value, jnp.nan)
     return Whitened(value, whitened - rows @ weights.mean, rows, weights)

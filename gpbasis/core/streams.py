@@ -1,13 +1,14 @@
 """The rows of a least-squares problem ‖F w − y‖, made a chunk at a time and never held whole."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Inexact, Int
+
+from gpbasis.core.component import moving_leaves
 
 
 class Design(NamedTuple):
@@ -41,63 +42,91 @@ class Design(NamedTuple):
         return jax.ops.segment_sum(rows, self.cell, len(self.terms), mode="promise_in_bounds")
 
 
-class Stream(eqx.Module):
-    """`chunk(i)` gives weighted rows of F and of y. Rows of zeros pad the chunks to one size."""
+class Chunk(NamedTuple):
+    """Weighted rows of F and y, and their share of any term that just adds to the log evidence."""
 
-    chunk: Callable[[Array], tuple[Design, Array]]
-    chunks: int = eqx.field(static=True)
+    design: Design
+    target: Inexact[Array, " m"]
+    tally: Any = 0.0
+
+
+class Stream(eqx.Module):
+    """`chunk(rows)` for each slice along the first axis of `rows`."""
+
+    chunk: Callable[[Any], Chunk]
+    rows: Any
     size: int = eqx.field(static=True)
 
-    def __init__(
-        self, chunk: Callable[[Array], tuple[Design, Array]], chunks: int, size: int
-    ) -> None:
+    def __init__(self, chunk: Callable[[Any], Chunk], rows: Any, size: int) -> None:
+        self.rows, self.size = jax.tree.map(jnp.asarray, rows), size
+
+        def as_arrays(rows: Any) -> Chunk:
+            design, target, tally = chunk(rows)
+            return Chunk(design, target, jnp.asarray(tally, target.real.dtype))
+
         # Whatever `chunk` closes over becomes a leaf, where custom derivatives can see it.
-        self.chunk = eqx.filter_closure_convert(chunk, np.int32(0))
-        self.chunks, self.size = chunks, size
+        self.chunk = eqx.filter_closure_convert(as_arrays, jax.tree.map(lambda a: a[0], self.rows))
 
-    def first(self) -> tuple[Design, Array]:
-        return self.chunk(jnp.int32(0))
+    @property
+    def chunks(self) -> int:
+        return len(jax.tree.leaves(self.rows)[0])
 
-    def total(self, summand: Callable[[Design, Array], Any]) -> Any:
+    def first(self) -> Chunk:
+        return self.chunk(jax.tree.map(lambda a: a[0], self.rows))
+
+    def total(self, summand: Callable[..., Any]) -> Any:
         if self.chunks == 1:
             return summand(*self.first())
         # Recomputing each chunk keeps the memory of a gradient bounded too.
-        part = jax.checkpoint(lambda index: summand(*self.chunk(index)), prevent_cse=False)
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, np.int32(0)))
-        indices = np.arange(self.chunks, dtype=np.int32)
-        return jax.lax.scan(lambda s, i: (jax.tree.map(jnp.add, s, part(i)), None), zeros, indices)[
-            0
-        ]
+        part = jax.checkpoint(lambda rows: summand(*self.chunk(rows)), prevent_cse=False)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: summand(*self.first())))
+        return jax.lax.scan(
+            lambda s, r: (jax.tree.map(jnp.add, s, part(r)), None), zeros, self.rows
+        )[0]
 
-    def moments(self, at: Array | None, frame: Array | None = None) -> tuple[Array, Array, Array]:
-        """AᴴA, Aᴴr and rᴴr, for A = F · frame and r = y − F · at."""
-        terms = self.first()[0].terms
+    def directional_derivative(self, tangent: Self, cotangent: Callable[[Chunk], Chunk]) -> Any:
+        """Σ ⟨cotangent(chunk), d chunk⟩ for dense chunks, as a gradient dotted with `tangent`."""
+        shared, rebuild = moving_leaves(self.chunk, tangent.chunk)
+        changes = jax.tree.leaves((tangent.chunk, tangent.rows))
+        if not changes:
+            return 0
 
-        def summand(design: Design, y: Array) -> tuple[Array, Array, Array]:
+        def visit(total: list[Array], rows: Any) -> tuple[list[Array], list[Array]]:
+            own, rebuild_rows = moving_leaves(rows, tangent.rows)
+            chunk, pull_back = jax.vjp(lambda a, b: rebuild(a)(rebuild_rows(b)), shared, own)
+            for_shared, for_own = pull_back(cotangent(chunk))
+            return jax.tree.map(jnp.add, total, for_shared), for_own
+
+        gradient = jax.lax.scan(visit, jax.tree.map(jnp.zeros_like, shared), self.rows)
+        return sum(map(jnp.vdot, jax.tree.leaves(gradient), changes))
+
+    def moments(self, at: Array | None, frame: Array | None = None) -> tuple[Array, ...]:
+        """AᴴA, Aᴴr, rᴴr and the tally, for A = F · frame and r = y − F · at."""
+        terms = self.first().design.terms
+
+        def summand(design: Design, y: Array, tally: Array) -> tuple[Array, ...]:
             r = y if at is None else y - design.dot(at)
             if terms is None:
                 rows = design.values if frame is None else frame.T @ design.values
-                return rows.conj() @ rows.T, rows.conj() @ r, jnp.vdot(r, r).real
+                return rows.conj() @ rows.T, rows.conj() @ r, jnp.vdot(r, r).real, tally
             rows = design.values.T
             sums = design.per_cell(rows.conj()[:, :, None] * jnp.c_[rows, r][:, None])
-            return sums[:, :, :-1], sums[:, :, -1], jnp.vdot(r, r).real
+            return sums[:, :, :-1], sums[:, :, -1], jnp.vdot(r, r).real, tally
 
-        gram, cross, square = self.total(summand)
-        if terms is None:
-            return gram, cross, square
-        gram = (
-            jnp.zeros((self.size,) * 2, gram.dtype).at[terms[:, :, None], terms[:, None]].add(gram)
-        )
-        cross = jnp.zeros(self.size, cross.dtype).at[terms].add(cross)
-        if frame is None:
-            return gram, cross, square
-        return frame.conj().T @ gram @ frame, frame.conj().T @ cross, square
+        gram, cross, *scalars = self.total(summand)
+        if terms is not None:
+            places = terms[:, :, None], terms[:, None]
+            gram = jnp.zeros((self.size,) * 2, gram.dtype).at[places].add(gram)
+            cross = jnp.zeros(self.size, cross.dtype).at[terms].add(cross)
+            if frame is not None:
+                gram, cross = frame.conj().T @ gram @ frame, frame.conj().T @ cross
+        return gram, cross, *scalars
 
     def residual_moments(self, at: Array) -> tuple[Array, Array]:
         """Fᴴr and rᴴr, for r = y − F · at."""
-        terms = self.first()[0].terms
+        terms = self.first().design.terms
 
-        def summand(design: Design, y: Array) -> tuple[Array, Array]:
+        def summand(design: Design, y: Array, _: Array) -> tuple[Array, Array]:
             r, rows = y - design.dot(at), design.values.conj()
             cross = rows @ r if terms is None else design.per_cell(rows.T * r[:, None])
             return cross, jnp.vdot(r, r).real
@@ -107,13 +136,14 @@ class Stream(eqx.Module):
             cross = jnp.zeros(self.size, cross.dtype).at[terms].add(cross)
         return cross, square
 
-    def triangularize(self, triangle: Array, at: Array | None) -> Array:
-        """The R factor of `triangle` stacked with [F, y − F · at]."""
+    def triangularize(self, triangle: Array, at: Array | None) -> tuple[Array, Array]:
+        """The R factor of `triangle` stacked with [F, y − F · at], and the tally."""
 
-        def absorb(triangle: Array, index: Array) -> tuple[Array, None]:
-            design, y = self.chunk(index)
+        def absorb(triangle: Array, rows: Any) -> tuple[Array, Array]:
+            design, y, tally = self.chunk(rows)
             r = y if at is None else y - design.dot(at)
-            rows = jnp.c_[design.dense(self.size).T, r]
-            return jnp.linalg.qr(jnp.concatenate([rows, triangle]), mode="r"), None
+            stacked = jnp.concatenate([jnp.c_[design.dense(self.size).T, r], triangle])
+            return jnp.linalg.qr(stacked, mode="r"), tally
 
-        return jax.lax.scan(absorb, triangle, jnp.arange(self.chunks, dtype=np.int32))[0]
+        triangle, tallies = jax.lax.scan(absorb, triangle, self.rows)
+        return triangle, jnp.sum(tallies)

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from gpbasis.core.component import moving_leaves
+
 
 class Band(NamedTuple):
     """A run of a matrix's rows, from row `offset`: `width` rows for each of `points` points."""
@@ -23,15 +25,10 @@ class Band(NamedTuple):
     tiles: int
 
     @classmethod
-    def split(cls, offset: int, points: int, width: int, most_points: int) -> "Band":
-        """Tiles of equal size that hold at most `most_points` each."""
-        return cls(offset, points, width, -(-points // max(1, most_points)))
-
-    @classmethod
     def square(cls, offset: int, points: int, width: int = 1, cost: int = 1) -> "Band":
         """A band for square tiles, where each point takes `cost` evaluations of a function."""
         side = 128 if jax.default_backend() == "cpu" else 8192
-        return cls.split(offset, points, width, side // cost)
+        return cls(offset, points, width, -(-points // max(1, side // cost)))
 
     @property
     def points_per_tile(self) -> int:
@@ -88,25 +85,20 @@ class Panel(eqx.Module):
 
     def directional_derivative(self, tangent: Self, weights: Callable[..., Array]) -> Any:
         """Σ weights ∘ d(panel) below the diagonal, as a gradient dotted with `tangent`."""
-        changes = jax.tree.leaves(tangent, is_leaf=lambda leaf: leaf is None)
-        leaves, structure = jax.tree.flatten(self, is_leaf=lambda leaf: leaf is None)
-        moving = {k: leaves[k] for k, change in enumerate(changes) if change is not None}
+        moving, rebuild = moving_leaves(self, tangent)
         if not moving:
             return 0
 
         def visit(total: Any, i: Array, j: Array) -> Any:
-            def tile(moved: dict[int, Array]) -> Array:
-                filled = [moved.get(k, leaf) for k, leaf in enumerate(leaves)]
-                return jax.tree.unflatten(structure, filled).tile(i, j)
-
             (rows, new_rows), (columns, new_columns) = self.down.rows(i), self.across.rows(j)
             counted = (rows[:, None] > columns[None]) & new_rows[:, None] & new_columns[None]
             corner = self.down.first_row(i), self.across.first_row(j)
             cotangent = jnp.where(counted, weights(corner, counted.shape), 0)
-            return jax.tree.map(jnp.add, total, jax.vjp(tile, moving)[1](cotangent)[0])
+            _, pull_back = jax.vjp(lambda moved: rebuild(moved).tile(i, j), moving)
+            return jax.tree.map(jnp.add, total, *pull_back(cotangent))
 
         gradient = self.fold(visit, jax.tree.map(jnp.zeros_like, moving))
-        return sum(jnp.vdot(gradient[k], changes[k]) for k in moving)
+        return sum(map(jnp.vdot, gradient, jax.tree.leaves(tangent)))
 
 
 class Tiled(eqx.Module):

@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Inexact
 
 from gpbasis.core.linalg import exact_products
-from gpbasis.core.streams import Stream
+from gpbasis.core.streams import Chunk, Design, Stream
 
 Vector = Inexact[Array, " p"]
 Matrix = Inexact[Array, "p p"]
@@ -25,6 +25,11 @@ class Prior(NamedTuple):
     mean: Vector | None = None
     root: Matrix | None = None
     flat: bool = True
+    # How many entries at the end of u have no prior even so.
+    flat_tail: int = 0
+
+    def flat_count(self, size: int) -> int:
+        return size if self.flat else self.flat_tail
 
 
 class Weights(NamedTuple):
@@ -34,7 +39,7 @@ class Weights(NamedTuple):
     root: Matrix
     # The squared residual of the weighted rows and the prior.
     misfit: Float[Array, ""]
-    # log ∫ p(w) exp(−½ ‖F w − y‖²) δ(C w − c) dw + ½ misfit, for real w.
+    # log ∫ p(w) exp(−½ ‖F w − y‖²) δ(C w − c) dw + ½ misfit + the tally, for real w.
     log_volume: Float[Array, ""]
     # How many directions the exact rows fix, and by what fraction the worst is missed.
     constrained: Array
@@ -51,6 +56,8 @@ class _System(eqx.Module):
     frame: Matrix | None
     penalty: Inexact[Array, "j p"]
     pull: Inexact[Array, " j"]
+    # The share of the precision's digits that may be lost before a second pass refines the result.
+    slack: float = eqx.field(static=True, default=0.25)
 
     def weights(self, v: Vector) -> Vector:
         moved = v if self.frame is None else self.frame @ v
@@ -70,6 +77,7 @@ class _Minimum(NamedTuple):
     # R⁻¹, where RᴴR is the normal matrix.
     root: Matrix
     misfit: Array
+    tally: Array
     # The most by which any column's uncertainty grows through its likeness to the others.
     inflation: Array
 
@@ -86,8 +94,10 @@ def _invert(triangle: Matrix, sizes: Array) -> tuple[Matrix, Array]:
 def _by_qr(system: _System) -> _Minimum:
     size, dtype = system.penalty.shape[1], system.penalty.dtype
     triangle = jnp.zeros((size + 1, size + 1), dtype)
+    tally: Any = 0
     for stream in system.streams:
-        triangle = stream.triangularize(triangle, system.offset)
+        triangle, part = stream.triangularize(triangle, system.offset)
+        tally += part
     sizes = system.column_sizes(jnp.linalg.norm(triangle[:, :-1], axis=0))
     if system.frame is not None or len(system.pull):
         rows = triangle[:, :-1] if system.frame is None else triangle[:, :-1] @ system.frame
@@ -95,29 +105,37 @@ def _by_qr(system: _System) -> _Minimum:
         triangle = jnp.linalg.qr(stacked, mode="r")
     root, inflation = _invert(triangle[:-1, :-1], sizes)
     v = solve_triangular(triangle[:-1, :-1], triangle[:-1, -1])
-    return _Minimum(v, root, jnp.abs(triangle[-1, -1]) ** 2, inflation)
+    return _Minimum(v, root, jnp.abs(triangle[-1, -1]) ** 2, tally, inflation)
 
 
 def _by_normal_equations_or_qr(system: _System) -> _Minimum:
-    gram, cross, _ = _summed([stream.moments(system.offset) for stream in system.streams])
+    gram, cross, square, tally = _summed(
+        [stream.moments(system.offset) for stream in system.streams]
+    )
     sizes = system.column_sizes(jnp.sqrt(jnp.diagonal(gram).real))
     adjoint = system.penalty.conj().T
     gram = system.pulled_back(system.pulled_back(gram).conj().T) + adjoint @ system.penalty
     lower = jax.lax.linalg.cholesky(gram.astype(adjoint.dtype), symmetrize_input=False)
     root, inflation = _invert(lower.conj().T, sizes)
 
+    explained = root.conj().T @ (system.pulled_back(cross) + adjoint @ system.pull)
+    v, whole = root @ explained, square + jnp.vdot(system.pull, system.pull).real
+    first = _Minimum(v, root, whole - jnp.vdot(explained, explained).real, tally, inflation)
+
     def refined() -> _Minimum:
-        v = root @ (root.conj().T @ (system.pulled_back(cross) + adjoint @ system.pull))
         residual, square = _summed([s.residual_moments(system.weights(v)) for s in system.streams])
         slack = system.pull - system.penalty @ v
         step = root.conj().T @ (system.pulled_back(residual) + adjoint @ slack)
         misfit = square + (jnp.vdot(slack, slack) - jnp.vdot(step, step)).real
-        return _Minimum(v + root @ step, root, jnp.maximum(misfit, 0), inflation)
+        return _Minimum(v + root @ step, root, jnp.maximum(misfit, 0), tally, inflation)
 
     # The normal equations lose ε · inflation² in the covariance, and the square of that in the
     # refined solution. An empty column is beyond QR too.
-    accurate = inflation < jnp.finfo(sizes.dtype).eps ** -0.2
-    return jax.lax.cond(accurate | jnp.any(sizes == 0), refined, lambda: _by_qr(system))
+    epsilon = jnp.finfo(sizes.dtype).eps
+    refinable = (inflation < epsilon**-0.2) | jnp.any(sizes == 0) | ~jnp.isfinite(square + tally)
+    good = inflation**2 * whole < epsilon**-system.slack * first.misfit
+    route = jnp.where(good, 0, jnp.where(refinable, 1, 2))
+    return jax.lax.switch(route, [lambda: first, refined, lambda: _by_qr(system)])
 
 
 @eqx.filter_custom_jvp
@@ -133,17 +151,17 @@ def _minimize_jvp(primals: tuple[_System], tangents: tuple[_System]) -> tuple[_M
         minimum = _minimize(*primals)
         v, root = minimum.v, minimum.root
 
-        def moments(system: _System) -> tuple[Array, Array, Array]:
+        def moments(system: _System) -> tuple[Array, ...]:
             frame = root if system.frame is None else system.frame @ root
             rows, slack = system.penalty @ root, system.pull - system.penalty @ v
-            own = rows.conj().T @ rows, rows.conj().T @ slack, jnp.vdot(slack, slack).real
+            own = rows.conj().T @ rows, rows.conj().T @ slack, jnp.vdot(slack, slack).real, 0
             return _summed([own, *(s.moments(system.weights(v), frame) for s in system.streams)])
 
         values, changes = eqx.filter_jvp(moments, primals, tangents)
         pairs = zip(values, changes, strict=True)
-        gram, cross, square = (jnp.zeros_like(a) if da is None else da for a, da in pairs)
+        gram, cross, square, tally = (jnp.zeros_like(a) if da is None else da for a, da in pairs)
         upper = (jnp.triu(gram) + jnp.triu(gram, 1)) / 2
-        return minimum, _Minimum(root @ cross, -root @ upper, square, jnp.zeros_like(square))
+        return minimum, _Minimum(root @ cross, -root @ upper, square, tally, jnp.zeros_like(square))
 
 
 class _Elimination(NamedTuple):
@@ -186,10 +204,10 @@ def solve_weights(
     streams: tuple[Stream, ...], prior: Prior, exact: tuple[Array, Array] | None = None
 ) -> Weights:
     """The posterior of w given rows of unit noise, and `exact` rows C with C w = c."""
-    design, y = streams[0].first()
+    design, y, _ = streams[0].first()
     size, dtype = streams[0].size, jnp.result_type(design.values, y)
     offset, frame = (None if a is None else a.astype(dtype) for a in (prior.mean, prior.root))
-    penalty = jnp.eye(0 if prior.flat else size, size, dtype=dtype)
+    penalty = jnp.eye(size - prior.flat_count(size), size, dtype=dtype)
     pull, zero = jnp.zeros(len(penalty), dtype), jnp.zeros((), jnp.finfo(dtype).dtype)
     constrained, violation, log_volume = jnp.int32(0), zero, zero
     if prior.flat and frame is not None:
@@ -208,12 +226,58 @@ def solve_weights(
         log_volume += found.log_jacobian
 
     system = _System(streams, offset, frame, penalty, pull)
-    v, root, misfit, inflation = _minimize(system)
-    integrated = (size if prior.flat else 0) - constrained.astype(zero.dtype)
-    log_volume += (
-        jnp.sum(jnp.log(jnp.abs(jnp.diagonal(root)))) + integrated * math.log(2 * math.pi) / 2
-    )
-    determined = (inflation < 0.01 / jnp.finfo(dtype).eps) | (not prior.flat)
+    minimum = _minimize(system)
+    v, root, misfit, _, inflation = minimum
+    log_volume += _log_volume(minimum, prior.flat_count(size) - constrained.astype(zero.dtype))
+    determined = (inflation < 0.01 / jnp.finfo(dtype).eps) | (not prior.flat_count(size))
     mean = jnp.where(determined, system.weights(v), jnp.nan)
     root = root if frame is None else frame @ root
     return Weights(mean, root, misfit, log_volume, constrained, violation, determined)
+
+
+def _log_volume(minimum: _Minimum, flat_directions: Any) -> Array:
+    log_determinant = jnp.sum(jnp.log(jnp.abs(jnp.diagonal(minimum.root))))
+    return minimum.tally + log_determinant + flat_directions * math.log(2 * math.pi) / 2
+
+
+def log_integral(streams: tuple[Stream, ...], flat_tail: int) -> Float[Array, ""]:
+    """`log_volume − misfit / 2` of `solve_weights`, with a gradient that takes one pass.
+
+    The rows are real and dense, and w is standard normal but for `flat_tail` entries at its end.
+    """
+    size, dtype = streams[0].size, streams[0].first().target.dtype
+    penalty = jnp.eye(size - flat_tail, size, dtype=dtype)
+    return _log_integral(
+        _System(streams, None, None, penalty, jnp.zeros(len(penalty), dtype), 0.45)
+    )
+
+
+def _integral_at(system: _System, minimum: _Minimum) -> Array:
+    flat = system.penalty.shape[1] - len(system.penalty)
+    determined = (minimum.inflation < 0.01 / jnp.finfo(minimum.v.dtype).eps) | (not flat)
+    return jnp.where(determined, _log_volume(minimum, flat) - minimum.misfit / 2, jnp.nan)
+
+
+@eqx.filter_custom_jvp
+def _log_integral(system: _System) -> Array:
+    return _integral_at(system, _minimize(system))
+
+
+@_log_integral.def_jvp
+def _log_integral_jvp(primals: tuple[_System], tangents: tuple[_System]) -> tuple[Array, Array]:
+    """With w ~ N(v, C) and r = y − F v, the differential is ⟨r vᵀ − F C, dF⟩ − rᵀdy + d tally."""
+    (system,), (change,) = primals, tangents
+    with exact_products():
+        minimum = _minimize(system)
+        covariance = minimum.root @ minimum.root.T
+
+        def cotangent(chunk: Chunk) -> Chunk:
+            residual = chunk.target - chunk.design.dot(minimum.v)
+            rows = jnp.outer(minimum.v, residual) - covariance @ chunk.design.values
+            return Chunk(Design(rows), -residual, jnp.ones_like(chunk.tally))
+
+        value, pairs = (
+            _integral_at(system, minimum),
+            zip(system.streams, change.streams, strict=True),
+        )
+        return value, sum((s.directional_derivative(ds, cotangent) for s, ds in pairs), 0 * value)

@@ -111,6 +111,36 @@ class Dataset(Component):
         most = [min(b.exact_rows, size) for b, size in zip(self.blocks, self._sizes(), strict=True)]
         return [sum(most[i] for i in group) for group in self._groups()]
 
+    def without_constant_outputs(self) -> Self:
+        """Leave out outputs that never vary, if another does. Their evidence has no maximum, and
+        would drag the parameters that all outputs share."""
+        if not self.outputs or is_traced([(b.y, b.mask) for b in self.blocks]):
+            return self
+        # Under an operator, a constant shows as rows of zeros.
+        values = [np.ma.array(b._as_rows(b.y), mask=~b._as_rows(b.mask)) for b in self.blocks]
+        plain = [y for b, y in zip(self.blocks, values, strict=True) if b.op is None]
+        parts = [y for b, y in zip(self.blocks, values, strict=True) if b.op is not None]
+        parts += [np.ma.concatenate(plain) - np.ma.concatenate(plain).max(axis=0)] if plain else []
+        varies = np.ma.concatenate(parts).filled(0).any(axis=0)
+        if varies.all() or not varies.any():
+            return self
+        return replace(self, used=tuple(used & varies[None] for used in self._used()))
+
+    def thinned(self, most: int) -> Self:
+        """About `most` of the observed rows, spread over every block."""
+
+        def thin(block: Obs) -> np.ndarray:
+            rows = np.arange(len(block.y) * block._width)
+            if not is_traced(block.mask) and block.mask.any():
+                rows = np.flatnonzero(block._as_rows(block.mask).any(axis=1))
+            count = min(len(rows), max(16, most * len(rows) // self.size))
+            # A regular stride could fall in step with a grid or a cycle.
+            return np.sort(np.random.default_rng(0).choice(rows, count, replace=False)).astype(
+                np.int32
+            )
+
+        return self if self.size <= most else replace(self, kept=tuple(map(thin, self.blocks)))
+
     def as_given(self, per_block: Sequence[Any]) -> Any:
         """One thing for each block, alone if the user gave a lone `Obs`."""
         return per_block[0] if self.is_single else list(per_block)

@@ -12,7 +12,7 @@ from gpbasis.core.arrays import as_real, name_rows
 from gpbasis.core.component import Component, replace
 from gpbasis.core.parameters import Hyperparameter, Parameter, as_positive, is_unset, start
 from gpbasis.core.precision import is_traced
-from gpbasis.core.trees import adopt, map_parameters
+from gpbasis.core.trees import adopt, map_parameters, resolve
 from gpbasis.data.points import with_shape
 
 
@@ -99,7 +99,14 @@ def with_start(noise: Any, level: Float[Array, "*components"]) -> Any:
     if noise is None:
         return start(as_positive(None, "noise"), level)
     if isinstance(noise, Noise):
-        noise = replace(noise, scale=start(noise.scale, jnp.ones((), level.dtype)))
+        sd = resolve(noise.sd, level.dtype)
+        usable = jnp.isfinite(sd) & (sd > 0)
+        typical = jnp.where(
+            usable.any(), jnp.sum(sd, where=usable) / jnp.maximum(usable.sum(), 1), 1
+        )
+        noise = replace(
+            noise, scale=start(noise.scale, (jnp.min(level) / typical).astype(level.dtype))
+        )
     return noise if callable(noise) else map_parameters(lambda p: start(p, jnp.min(level)), noise)
 
 

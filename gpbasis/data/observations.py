@@ -111,6 +111,14 @@ class Obs(Component):
         exact = known_to_be_zero(noise, self.y.shape)
         return int(self._as_rows(exact).any(axis=1).sum()) if exact.any() else 0
 
+    def _joined(self, other: "Obs") -> Self:
+        """This block with the rows of another under the same operator, and this block's noise."""
+        pairs = (self._sites().x, other._sites().x), (self.y, other.y), (self.mask, other.mask)
+        x, y, mask = (namespace(pair).concatenate(pair) for pair in pairs)
+        x = x.reshape(len(x), *self.x.shape[1:])
+        joined = replace(self, x=x, y=y, mask=mask, dtype=precision_of(self, other))
+        return joined._with_noise(self.noise)
+
     def _with_noise(self, noise: Any) -> Self:
         return replace(self, noise=noise, exact_rows=self._count_exact(noise))
 

@@ -42,7 +42,7 @@ class Scales(NamedTuple):
     """What a kernel needs to choose its starts: the data, and a guess at how to read them."""
 
     points: Float[Array, "n d"]
-    signal: Float[Array, " n"]
+    signal: Float[Array, "n q"]
     observed: Bool[Array, " n"]
     amplitude: Float[Array, ""]
     guess: Guess

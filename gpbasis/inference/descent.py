@@ -14,7 +14,6 @@ from gpbasis.inference.lbfgs import LBFGS
 # The loss is in nats and the coordinates have no units, so absolute tolerances suit any data.
 _FLAT_SLOPE = 1e-4
 _GENTLE_SLOPE = 0.05
-_GAIN = 1e-4
 _PATIENCE = 10
 
 
@@ -31,7 +30,8 @@ class Descent(NamedTuple):
     key: PRNGKeyArray | None
     step: Array
     best: Iterate
-    # The loss when it last fell by more than `_GAIN`, and the step at which it did.
+    tolerance: Array
+    # The loss when it last fell by more than `tolerance`, and the step at which it did.
     milestone: Array
     milestone_step: Array
     finished: Array
@@ -39,11 +39,30 @@ class Descent(NamedTuple):
     history: Array
 
     @classmethod
-    def at(cls, z: Array, optimizer: Any, key: PRNGKeyArray | None, capacity: int) -> Self:
+    def at(
+        cls,
+        z: Array,
+        optimizer: Any,
+        key: PRNGKeyArray | None,
+        capacity: int,
+        tolerance: float = 1e-4,
+    ) -> Self:
         infinity, zero, no = jnp.array(jnp.inf, z.dtype), jnp.int32(0), jnp.array(False)
         history = jnp.full(capacity, jnp.nan, z.dtype)
         best = Iterate(z, infinity, infinity)
-        return cls(z, optimizer.init(z), key, zero, best, infinity, zero, no, no, history)
+        return cls(
+            z,
+            optimizer.init(z),
+            key,
+            zero,
+            best,
+            jnp.array(tolerance, z.dtype),
+            infinity,
+            zero,
+            no,
+            no,
+            history,
+        )
 
 
 @functools.partial(jax.jit, static_argnames="optimizer")
@@ -60,7 +79,7 @@ def advance(objective: Callable[..., Array], state: Descent, until: Any, optimiz
         improved = finite & (loss <= state.best.loss)
         best: Any = optax.tree.where(improved, Iterate(state.z, loss, slope), state.best)
 
-        gained = best.loss < state.milestone - _GAIN
+        gained = best.loss < state.milestone - state.tolerance
         stalled = ~gained & (state.step - state.milestone_step >= _PATIENCE)
         failed = ~jnp.isfinite(best.loss) if searches else ~finite
         converged = ~failed & ((best.slope < _GENTLE_SLOPE) | (searches & stalled & finite))
@@ -80,6 +99,7 @@ def advance(objective: Callable[..., Array], state: Descent, until: Any, optimiz
             key=state.key,
             step=state.step + 1,
             best=best,
+            tolerance=state.tolerance,
             milestone=jnp.where(gained, best.loss, state.milestone),
             milestone_step=jnp.where(gained, state.step, state.milestone_step),
             finished=finished,

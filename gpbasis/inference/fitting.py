@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
 from gpbasis.core.arrays import as_count
+from gpbasis.core.component import replace
 from gpbasis.core.precision import boundary, is_traced, to_host
 from gpbasis.core.trees import keep_originals, log_prior, tie
 from gpbasis.data.dataset import Data, Dataset
@@ -24,6 +25,7 @@ from gpbasis.models.base import Model, prepare, verified_posterior
 from gpbasis.models.solution import Solution
 
 _DEFAULT_STEPS = 1000
+_PILOT_STEPS = 200
 _SECONDS_BETWEEN_REPORTS = 0.25
 _SECONDS_BEFORE_PROGRESS = 3.0
 
@@ -79,18 +81,22 @@ def _fit(
     key: PRNGKeyArray | None,
     progress: bool | None,
 ) -> Fit:
+    if (pilot := model._pilot(dataset)) is not None:
+        found = _fit(pilot[1], pilot[0], LBFGS, _PILOT_STEPS, 0, None, progress)
+        model, dataset = model._after_pilot(dataset, found.posterior)
     # A history of one capacity for most limits means that a new `steps` compiles nothing.
     capacity = 1 << max(10, steps.bit_length())
     objective, descents = to_host(_begin(model, dataset, key, optimizer, restarts, capacity))
     started = tie(keep_originals((objective.model, objective.dataset), (model, dataset)))
     objective = Objective(*started, objective.origin, objective.stride, objective.reach)
 
+    searched = replace(objective, dataset=objective.dataset.without_constant_outputs())
     guesses = len(descents.step) - restarts
     if is_traced(objective, descents):
-        best = _search_traced(objective, descents, guesses, steps, optimizer)
+        best = _search_traced(searched, descents, guesses, steps, optimizer)
         status = best.converged, best.step, best.history[:steps]
     else:
-        best = _search(objective, descents, guesses, steps, optimizer, progress)
+        best = _search(searched, descents, guesses, steps, optimizer, progress)
         status = bool(best.converged), int(best.step), best.history[: best.step]
     _, solution = _solve(objective, best.best.z)
     return Fit(verified_posterior(*objective.at(best.best.z), solution), *status)
@@ -103,7 +109,8 @@ def _begin(
     """A descent that has yet to move for each guess, and then for each restart."""
     objective, guessed = guessed_starts(model, dataset)
     starts = jnp.concatenate([guessed, scattered(guessed, restarts, key)])
-    return objective, jax.vmap(lambda z: Descent.at(z, optimizer, key, capacity))(starts)
+    tolerance = model._tolerance(dataset)
+    return objective, jax.vmap(lambda z: Descent.at(z, optimizer, key, capacity, tolerance))(starts)
 
 
 @jax.jit
@@ -136,7 +143,7 @@ def _search(
 ) -> Descent:
     """`_search_traced` in Python, which can report progress and raise."""
     on_device = jax.device_put(objective)
-    losses = [float(_solve(on_device, z)[0]) for z in descents.z[:guesses]]
+    losses = [float(_solve(on_device, z)[0]) for z in descents.z[:guesses]] if guesses > 1 else [0]
     chosen = [np.argmin(losses), *range(guesses, len(descents.step))]
     ends = [_run(on_device, _member(descents, i), steps, optimizer, progress) for i in chosen]
     best = min(ends, key=lambda descent: descent.best.loss)

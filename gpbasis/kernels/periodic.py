@@ -92,7 +92,7 @@ def _likely_periods(scales: Scales) -> Float[Array, "d rank"]:
     def of_column(x: Array) -> Array:
         # A trend would leak into the low frequencies and hide a weak cycle.
         powers = jnp.vander(x, 3) * weight[:, None]
-        signal = scales.signal * weight
+        signal = scales.signal * weight[:, None]
         signal -= powers @ jnp.linalg.solve(
             powers.T @ powers + 1e-6 * jnp.eye(3, dtype=x.dtype), powers.T @ signal
         )
@@ -104,7 +104,7 @@ def _likely_periods(scales: Scales) -> Float[Array, "d rank"]:
 
         def power(frequency: Array) -> Array:
             angle = 2 * jnp.pi * frequency * x
-            return (signal @ jnp.cos(angle)) ** 2 + (signal @ jnp.sin(angle)) ** 2
+            return jnp.sum((jnp.cos(angle) @ signal) ** 2 + (jnp.sin(angle) @ signal) ** 2)
 
         spectrum = jax.lax.map(power, frequencies, batch_size=8)
         spectrum = jnp.where((frequencies < nyquist) & (steps < 8 * weight.sum()), spectrum, 0)

@@ -53,6 +53,17 @@ class Model(Component):
     def _guesses(self, dataset: Dataset) -> list[Guess]:
         """The readings of the data that a fit should compare before it descends."""
 
+    def _pilot(self, dataset: Dataset) -> "tuple[Model, Dataset] | None":
+        """A cheaper problem that a fit should solve first, for `_after_pilot` to start from."""
+        return None
+
+    def _after_pilot(self, dataset: Dataset, pilot: Posterior) -> tuple[Self, Dataset]:
+        raise NotImplementedError
+
+    def _tolerance(self, dataset: Dataset) -> float:
+        """The least gain in log evidence that is worth ten more steps."""
+        return 1e-4
+
     @abc.abstractmethod
     def _with_starts(self, dataset: Dataset, guess: Guess | None) -> tuple[Self, Dataset]:
         """Start whatever is unstated, the noise included. Only a fit gives a guess."""

@@ -11,17 +11,17 @@ from jaxtyping import Array, Bool, Float
 from gpbasis.bases.base import dense_design
 from gpbasis.core.component import replace
 from gpbasis.core.gaussian import Trend, log_density, whiten
-from gpbasis.core.linalg import factorize, inverse, solve, symmetric
+from gpbasis.core.linalg import factorize, inverse, solve
 from gpbasis.core.memory import require_memory
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.tiled import Band, Panel, Tiled
 from gpbasis.core.trees import adopt, resolve
 from gpbasis.core.weights import Prior
 from gpbasis.data.dataset import Dataset, Rows
-from gpbasis.kernels.base import Kernel, term_of
+from gpbasis.kernels.base import Kernel
 from gpbasis.kernels.functionals import check_quadrature, cost, cross_covariance, variances
 from gpbasis.models.expansion import Expansion, design_of
-from gpbasis.models.process import Process
+from gpbasis.models.process import Process, conditioned_covariance
 from gpbasis.models.solution import PerOutput, Solution
 from gpbasis.operators.sites import Sites
 
@@ -48,7 +48,7 @@ class GP(Process):
         require_memory(
             (1 + math.prod(dataset.outputs)) * dataset.size**2 * dataset.dtype.itemsize,
             f"An exact GP on {dataset.size:,} rows",
-            "Use a sparse approximation such as FITC, or fewer rows.",
+            "Use gb.FITC(kernel, inducing=500) or gb.VFE, which take any number of rows.",
         )
         super()._check(dataset)
 
@@ -176,13 +176,6 @@ class ExactSolution(Solution):
         kernel, groups = resolve((self.prior.kernel, self.sites), self.factor.dtype)
         return jnp.concatenate([cross_covariance(kernel, group, sites) for group in groups])
 
-    def _prior_mean(self, sites: Sites) -> PerOutput:
-        """The mean function, with a basis's coefficients at their posterior mean."""
-        prior, _ = self._plain()
-        if self.trend is None or prior._trend is None:
-            return sites.measure(prior._fixed_mean()).T
-        return (self.trend.coef @ dense_design(prior._trend.basis, sites)).T
-
     def _whiten(self, sites: Sites) -> tuple[Float[Array, "q n m"], Float[Array, "q p m"]]:
         """A and B, in y's units, such that the posterior covariance is K − AᵀA + BᵀB."""
         prior, scale = self._plain()
@@ -200,8 +193,9 @@ class ExactSolution(Solution):
         return whitened, self.trend.root.mT @ unexplained
 
     def mean(self, sites: Sites) -> PerOutput:
+        prior, scale = self._plain()
         shift = self.weights @ self._cross_covariance(sites)
-        return self._prior_mean(sites) + shift.T * self._plain()[1][None]
+        return prior._mean_at(sites, self.trend) + shift.T * scale[None]
 
     def marginals(self, sites: Sites) -> tuple[PerOutput, PerOutput]:
         prior, scale = self._plain()
@@ -211,17 +205,14 @@ class ExactSolution(Solution):
         explained = jnp.einsum("qnm,qnm->mq", whitened, whitened)
         before = jnp.outer(variances(prior.kernel, sites), scale**2)
         variance = jnp.maximum(before - explained, 0) + jnp.sum(from_trend**2, axis=1).T
-        return self._prior_mean(sites) + shift, variance
+        return prior._mean_at(sites, self.trend) + shift, variance
 
     def joint(self, sites: Sites) -> tuple[Array, Array]:
         prior, scale = self._plain()
         before = cross_covariance(prior.kernel, sites, sites)
 
         def remaining(whitened: Array, from_trend: Array, scale: Array) -> tuple[Array, Array]:
-            after = symmetric(scale**2 * before - whitened.T @ whitened)
-            after = jnp.where(jnp.eye(len(after), dtype=bool), jnp.maximum(after, 0), after)
-            added = from_trend.T @ from_trend
-            return after + added, scale**2 * jnp.diagonal(before) + jnp.diagonal(added)
+            return conditioned_covariance(scale**2 * before, whitened, from_trend)
 
         return map_leading(remaining, *self._whiten(sites), scale)
 
@@ -232,23 +223,20 @@ class ExactSolution(Solution):
         if self.trend is not None and self.whitened_features is not None:
             spread = self.whitened_features @ self.trend.root
             spread = map_leading(functools.partial(solve, transpose=True), self.factor, spread)
-            precision -= jnp.sum(spread**2, axis=-1)
+            rest = precision - jnp.sum(spread**2, axis=-1)
+            # Nothing is left for a row that alone fixes one of the coefficients.
+            precision = jnp.where(
+                rest > jnp.finfo(rest.dtype).eps ** 0.75 * precision, rest, jnp.nan
+            )
         return dataset.rows().values - scale * (self.weights / precision).T, scale**2 / precision.T
 
     def component(self, index: int) -> Self:
-        kernel = term_of(self.prior.kernel, index)
-        prior = replace(self.prior, kernel=kernel, mean=np.zeros((), self.factor.dtype))
-        return replace(self, prior=prior)
+        return replace(self, prior=self.prior._term(index, self.factor.dtype))
 
     def verify(self, dataset: Dataset) -> None:
         if self.trend is not None and np.isfinite(np.asarray(self.factor)[:, -1, -1]).all():
             self.trend.verify(dataset)
-        if not np.isfinite(np.asarray(self.log_evidence)):
-            raise ValueError(
-                f"{self.prior!r} has no finite evidence on these data. Either the kernel is not "
-                "positive definite, or the kernel, mean or noise is not finite at some point, or "
-                "the numbers overflow this precision."
-            )
+        self.prior._require_finite(self.log_evidence)
         for sites in self.sites:
             self.check_sites(sites)
         misfit = np.asarray(self.misfit).max(axis=0)

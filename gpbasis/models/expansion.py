@@ -12,12 +12,11 @@ from jaxtyping import Array, Bool, Float, Inexact, PRNGKeyArray
 from gpbasis.bases.base import Basis, dense_design, design
 from gpbasis.core.memory import require_memory
 from gpbasis.core.streaming import chunk_size, map_chunks, map_leading
-from gpbasis.core.streams import Stream
-from gpbasis.core.tiled import Band
+from gpbasis.core.streams import Chunk, Stream
 from gpbasis.core.trees import resolve
 from gpbasis.data.dataset import Dataset, Rows
 from gpbasis.models.solution import PerOutput, Solution
-from gpbasis.operators.sites import Sites
+from gpbasis.operators.sites import Sites, per_row_values
 
 
 def check_basis(basis: Basis, dataset: Dataset) -> None:
@@ -42,20 +41,34 @@ def row_width(basis: Basis, sites: Sites) -> int:
     return terms * sites.evaluations * pieces
 
 
+def stream_over(sites: Sites, per_row: Any, function: Any, size: int, width: int) -> Stream:
+    """`function(sites, *per_row)` on chunks of the sites. Zeros in `per_row` pad the last one."""
+    chunks = -(-len(sites) // chunk_size(width))
+    length = -(-len(sites) // chunks)
+    extra = chunks * length - len(sites)
+
+    def chunked(array: Array, repeats: int, mode: str) -> Array:
+        padding = [(0, extra * repeats)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding, mode).reshape(chunks, length * repeats, *array.shape[1:])
+
+    def chunk(rows: Any) -> Chunk:
+        own = iter(rows[0])
+        return function(sites.map_rows(lambda _: next(own)), *rows[1])
+
+    own = [chunked(array, 1, "edge") for array in (sites.x, *per_row_values(sites.op))]
+    return Stream(chunk, (own, [chunked(a, sites.width, "constant") for a in per_row]), size)
+
+
 def streams(basis: Basis, rows: Rows, weight: Array, target: Array) -> tuple[Stream, ...]:
     """The rows of a resolved basis and of `target`, each times its weight."""
 
-    def stream(sites: Sites, offset: int) -> Stream:
-        band = Band.split(offset, len(sites), sites.width, chunk_size(row_width(basis, sites)))
+    def chunk(sites: Sites, weight: Array, target: Array) -> Chunk:
+        return Chunk(design(basis, sites).scaled(weight), target * weight)
 
-        def chunk(index: Array) -> Any:
-            weights = jnp.where(band.rows(index)[1], band.take_rows(weight, index), 0)
-            part = design(basis, sites.map_rows(lambda array: band.take(array, index)))
-            return part.scaled(weights), band.take_rows(target, index) * weights
-
-        return Stream(chunk, band.tiles, basis._size(sites.inputs))
-
-    return tuple(map(stream, rows.sites, rows.offsets()))
+    return tuple(
+        stream_over(sites, per_row, chunk, basis._size(sites.inputs), row_width(basis, sites))
+        for sites, *per_row in zip(rows.sites, rows.split(weight), rows.split(target), strict=True)
+    )
 
 
 def design_of(basis: Basis, rows: Rows) -> Inexact[Array, "p n"]:

@@ -14,7 +14,7 @@ from gpbasis.core.component import Component, hold_static, replace
 from gpbasis.core.covariances import as_covariance, check_size, square_root
 from gpbasis.core.parameters import Hyperparameter, as_positive, is_unset, start
 from gpbasis.core.streaming import map_leading
-from gpbasis.core.trees import resolve
+from gpbasis.core.trees import parameters_of, resolve
 from gpbasis.core.weights import Prior, Weights, solve_weights
 from gpbasis.data.dataset import Dataset, Rows
 from gpbasis.data.scales import Guess, Scales, average
@@ -105,13 +105,16 @@ class LinearModel(Model):
         scales = survey.scales(rows.values - jnp.where(survey.is_value, survey.level[None], 0))
         started = self.basis._with_starts(scales)
         basis = resolve(started, dataset.dtype)
-        needs_noise = len(guesses(None, dataset)) > 1
-        if self.prior_cov is not None and not is_unset(self.prior_cov) and not needs_noise:
+        is_waiting = any(is_unset(p) for _, p in parameters_of((self.prior_cov, dataset)))
+        if (
+            self.prior_cov is not None
+            and not is_waiting
+            and all(b.noise is not None for b in dataset.blocks)
+        ):
             return replace(self, basis=started), dataset
 
         constant, root = standardizing_root(basis, scales)
         level = survey.level * jnp.any(constant != 0)
-        residual = jnp.where(rows.observed, rows.values - rows.measure(lambda x: level).T, 0)
 
         def unit_variance(sites: Sites) -> Array:
             def squares(part: Sites) -> Array:
@@ -119,6 +122,8 @@ class LinearModel(Model):
 
             return by_row(squares, sites, len(root) * row_width(basis, sites))
 
+        survey = survey.with_operator_starts(unit_variance)
+        residual = jnp.where(rows.observed, rows.values - survey.rows.measure(lambda x: level).T, 0)
         size, dataset = survey.sizes(residual, unit_variance)
         prior_cov = start(
             self.prior_cov, jnp.mean(size**2) * jnp.mean(jnp.abs(root) ** 2) * len(root)

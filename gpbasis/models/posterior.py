@@ -14,16 +14,17 @@ from gpbasis import plotting
 from gpbasis.bases import chaos
 from gpbasis.core.arrays import as_count, as_finite, name_rows
 from gpbasis.core.memory import require_memory
+from gpbasis.core.parameters import Free
 from gpbasis.core.precision import boundary, is_traced, to_host
 from gpbasis.core.streaming import call_in_batches
-from gpbasis.core.trees import resolve, same, tie
+from gpbasis.core.trees import map_parameters, resolve, same, tie
 from gpbasis.data.dataset import Data, Dataset
 from gpbasis.data.noise import as_noise, check_noise, is_per_row, noise_variance
 from gpbasis.data.points import as_queries
 from gpbasis.models.expansion import Expansion, by_row
 from gpbasis.models.prediction import Prediction
 from gpbasis.models.solution import Solution
-from gpbasis.operators.sites import Sites
+from gpbasis.operators.sites import Sites, per_row_values
 
 
 @jax.tree_util.register_dataclass
@@ -135,13 +136,21 @@ class Posterior:
     def update(self, data: Data) -> "Posterior":
         """The posterior with more data and the same parameters. `noise=None` takes the data's."""
         blocks = list(self._dataset.blocks)
-        for block in Dataset.blocks_of(data):
-            if block.noise is None and self.model._honours_exact_rows:
-                # A copy that keeps no identity, or it would count as one parameter in two places.
-                noise = self._data_noise(block.op, "New data with noise=None")
-                block = block._with_noise(jax.tree.map(lambda leaf: leaf, noise))
-            blocks.append(block)
-        whole = self.model.condition(blocks)
+        Dataset([*blocks, *Dataset.blocks_of(data)])
+        for block in self._with_fitted_values(Dataset.blocks_of(data)):
+            block = replace(block, op=self._fitted_operator(block.op))
+            if block.noise is not None or not self.model._honours_exact_rows:
+                blocks.append(block)
+                continue
+            # Joining the block keeps its noise one parameter, should the data be fitted again.
+            noise = self._data_noise(block.op, "New data with noise=None")
+            index = next(i for i, old in enumerate(blocks) if same(old.op, block.op))
+            if per_row_values(block.op):
+                blocks.append(block._with_noise(jax.tree.map(lambda leaf: leaf, noise)))
+            else:
+                blocks[index] = blocks[index]._joined(block)
+        stays_single = self._dataset.is_single and len(blocks) == 1
+        whole = self.model.condition(blocks[0] if stays_single else blocks)
         return whole if self._term is None else whole.component(self._term)
 
     def component(self, index: int) -> Self:
@@ -178,9 +187,28 @@ class Posterior:
         sites, single = as_queries(x, op, self._dataset.inputs, self.dtype)
         if sites.op is not None:
             self.model._check_order(sites.inputs, sites.order)
-            sites = tie((self.model, self._dataset, sites))[2]
+            sites = replace(sites, op=self._fitted_operator(self._with_fitted_values(sites.op)))
             self._solution.check_sites(sites)
         return sites, single
+
+    def _with_fitted_values(self, tree: Any) -> Any:
+        return tie((self.model, self._dataset, tree))[2]
+
+    def _fitted_operator(self, op: Any) -> Any:
+        """The data's copy of an operator, if that is where its unnamed parameters were fitted."""
+
+        def form(op: Any) -> Any:
+            return map_parameters(lambda p: None if isinstance(p, Free) and not p.name else p, op)
+
+        fitted = [block.op for block in self._dataset.blocks if same(form(block.op), form(op))]
+        if not fitted or any(same(op, other) for other in fitted):
+            return op
+        if not all(same(fitted[0], other) for other in fitted):
+            raise ValueError(
+                "Several blocks fitted an operator like this one. Give its parameters a name=, or "
+                "take the operator from posterior.data."
+            )
+        return jax.tree.map(lambda leaf: leaf, fitted[0])
 
     def _shape(self, sites: Sites, single: bool) -> tuple[int, ...]:
         return (() if single else (len(sites),)) + self._dataset.outputs + sites.shape

@@ -7,31 +7,34 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpbasis.bases.base import Basis
+from gpbasis.bases.base import Basis, dense_design
 from gpbasis.core.arrays import as_finite
 from gpbasis.core.component import replace
+from gpbasis.core.linalg import symmetric
 from gpbasis.core.parameters import Hyperparameter, Parameter, Real, as_positive, shape_of, start
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.trees import adopt, resolve
 from gpbasis.core.weights import Prior, solve_weights
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.points import with_shape
-from gpbasis.data.scales import Guess, spread
+from gpbasis.data.scales import Guess, Scales, spread
 from gpbasis.kernels.base import (
     Kernel,
     as_kernel,
     check_inputs,
     check_order,
+    term_of,
     unstated,
     walk,
     with_starts,
 )
 from gpbasis.kernels.functionals import variances
 from gpbasis.models.base import Model
-from gpbasis.models.expansion import design_of, streams
+from gpbasis.models.expansion import Expansion, design_of, streams
 from gpbasis.models.linear import LinearModel, standardizing_root
 from gpbasis.models.survey import Survey, guesses
 from gpbasis.operators.algebra import Function
+from gpbasis.operators.sites import Sites
 
 
 class Process(Model):
@@ -88,9 +91,11 @@ class Process(Model):
         may_center = self.mean is None or self._trend is not None
         unit = survey.scales(residual, 1.0, may_center)
 
-        def unit_variance(sites: Any) -> Array:
+        def unit_variance(sites: Sites) -> Array:
             return variances(resolve(with_starts(self.kernel, unit), dataset.dtype), sites)
 
+        if (tuned := survey.with_operator_starts(unit_variance)) is not survey:
+            survey, (mean, residual) = tuned, self._started_mean(tuned)
         size, dataset = survey.sizes(residual, unit_variance)
         output_scale = self.output_scale
         if len(size) > 1 and output_scale is None:
@@ -99,7 +104,12 @@ class Process(Model):
             ratios = size[1:] / size[0] if from_data else jnp.ones_like(size[1:])
             output_scale = start(as_positive(None, "output_scale"), ratios)
         kernel = with_starts(self.kernel, unit._replace(amplitude=size[0]))
-        return replace(self, kernel=kernel, mean=mean, output_scale=output_scale), dataset
+        started = replace(self, kernel=kernel, mean=mean, output_scale=output_scale)
+        return started._with_own_starts(unit), dataset
+
+    def _with_own_starts(self, scales: Scales) -> Self:
+        """Start what a subclass adds, once the kernel has its starts."""
+        return self
 
     def _started_mean(self, survey: Survey) -> tuple[Any, Array]:
         """The mean with its starts, and what it leaves of the data."""
@@ -118,6 +128,18 @@ class Process(Model):
         fixed = rows.measure(_as_function(resolve(mean, dataset.dtype), rows.values.shape[1]))
         return mean, jnp.where(rows.observed, rows.values - fixed.T, 0)
 
+    def _require_finite(self, evidence: Any) -> None:
+        if not np.isfinite(np.asarray(evidence)):
+            raise ValueError(
+                f"{self!r} has no finite evidence on these data. Either the kernel is not "
+                "positive definite, or the kernel, mean or noise is not finite at some point, or "
+                "the numbers overflow this precision."
+            )
+
+    def _term(self, index: int, dtype: np.dtype) -> Self:
+        """The prior of one term of the kernel, which has no mean."""
+        return replace(self, kernel=term_of(self.kernel, index), mean=np.zeros((), dtype))
+
     @property
     def _outputs(self) -> int:
         return 1 + math.prod(shape_of(self.output_scale) or (0,))
@@ -125,6 +147,12 @@ class Process(Model):
     def _output_scales(self, dtype: np.dtype) -> Float[Array, " q"]:
         first = jnp.ones(1, dtype)
         return first if self.output_scale is None else jnp.append(first, self.output_scale)
+
+    def _mean_at(self, sites: Sites, fitted: Expansion | None) -> Float[Array, "n q"]:
+        """A resolved mean, with a basis's coefficients at their `fitted` mean."""
+        if self._trend is None or fitted is None:
+            return sites.measure(self._fixed_mean()).T
+        return (fitted.coef @ dense_design(self._trend.basis, sites)).T
 
     def _fixed_mean(self) -> Function:
         """The part of a resolved mean that is not marginalised."""
@@ -159,3 +187,10 @@ def _detrended(basis: Basis, survey: Survey) -> Array:
 
     coef = map_leading(coefficients, rows.values.T, weights.T, survey.level, survey.variation)
     return jnp.where(rows.observed, rows.values - (coef @ design_of(basis, rows)).T, 0)
+
+
+def conditioned_covariance(before: Array, explained: Array, added: Array) -> tuple[Array, Array]:
+    """K − AᵀA + BᵀB with no negative variance, and the size of the terms on its diagonal."""
+    after = symmetric(before - explained.T @ explained)
+    after = jnp.where(jnp.eye(len(after), dtype=bool), jnp.maximum(after, 0), after)
+    return after + added.T @ added, jnp.diagonal(before) + jnp.sum(added**2, axis=0)

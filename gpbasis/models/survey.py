@@ -1,16 +1,20 @@
 """Reading the data's scales, for values and for operators alike."""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact
 
-from gpbasis.core.parameters import is_unset
-from gpbasis.core.trees import parameters_of
+from gpbasis.core.component import replace
+from gpbasis.core.parameters import Fixed, is_unset, start
+from gpbasis.core.trees import map_parameters, parameters_of, resolve, tie
 from gpbasis.data.dataset import Dataset, Rows
+from gpbasis.data.observations import Obs
 from gpbasis.data.scales import Guess, Scales, average, spread
 from gpbasis.kernels.periodic import PERIOD_RANKS
 from gpbasis.operators.sites import Sites
@@ -59,14 +63,23 @@ class Survey(NamedTuple):
         points, signal, seen = [], [], []
         parts = map(self.rows.split, (residual.real, self.rows.observed))
         for group, values, mask in zip(self.rows.sites, *parts, strict=True):
-            locations, first = group.locations(), values[:: group.width, :1]
-            first /= spread(first, mask[:: group.width, :1], jnp.ones((), first.dtype))[None]
+            locations, first = group.locations(), values[:: group.width]
+            first /= spread(first, mask[:: group.width], jnp.ones((), first.dtype))[None]
             points.append(locations.reshape(-1, group.inputs))
-            signal.append(jnp.repeat(first[:, 0], locations.shape[1]))
+            signal.append(jnp.repeat(first, locations.shape[1], axis=0))
             seen.append(jnp.repeat(mask.reshape(len(group), -1).any(axis=1), locations.shape[1]))
         size = jnp.asarray(amplitude, self.dataset.dtype)
         points, signal, seen = map(jnp.concatenate, (points, signal, seen))
         return Scales(points, signal, seen, size, self.guess, may_center)
+
+    def with_operator_starts(self, unit_variance: Callable[[Sites], Array]) -> Self:
+        """Start each unstated coefficient where its term matters as much as the operator's others."""
+        blocks = tuple(
+            _with_operator_starts(b, unit_variance, self.dataset.dtype) for b in self.dataset.blocks
+        )
+        if all(new is old for new, old in zip(blocks, self.dataset.blocks, strict=True)):
+            return self
+        return self.of(tie(replace(self.dataset, blocks=blocks)), self.guess)
 
     def sizes(
         self, residual: Array, unit_variance: Callable[[Sites], Array]
@@ -77,6 +90,9 @@ class Survey(NamedTuple):
         operator's units to the function's.
         """
         size = spread(residual, self.is_value, self.level)
+        if len(size) > 1:
+            # A constant output takes no part in a fit, so it starts where it would end.
+            size *= jnp.where(jnp.any(residual != 0, axis=0), 1, jnp.finfo(size.dtype).eps)
         scatter = spread(residual - average(residual, self.is_value)[None], self.is_value, size)
         typical = []
         if self.has_operators:
@@ -98,6 +114,44 @@ class Survey(NamedTuple):
             level = scatter
             if block.op is not None:
                 y, mask = (jnp.reshape(a, (len(block.y), -1)) for a in (block.y, block.mask))
-                level = spread(y, mask, jnp.repeat(size * next(gains), block._width))
+                floor = jnp.repeat(size * next(gains), block._width)
+                level = spread(_less_a_constant(block, jnp.where(mask, y, 0), mask), mask, floor)
             levels.append((self.guess.noise * level).reshape(block.y.shape[1:]).astype(size.dtype))
         return size, self.dataset.with_noise_starts(levels)
+
+
+def _less_a_constant(block: Obs, y: Array, mask: Array) -> Array:
+    """Each column of y, less what a constant function explains of it, as in an integral."""
+    gain = resolve(block._clean_sites(), y.real.dtype).measure(lambda x: jnp.ones((), x.dtype))
+    gain = jnp.where(mask, jnp.tile(gain.reshape(len(y), -1), (1, math.prod(block.outputs))), 0)
+    square = jnp.sum(gain**2, axis=0, keepdims=True)
+    rest = y - gain * jnp.sum(gain * y, axis=0, keepdims=True) / jnp.where(square > 0, square, 1)
+    return jnp.where(jnp.sum(mask, axis=0, keepdims=True) > 2, rest, y)
+
+
+def _with_operator_starts(
+    block: Obs, unit_variance: Callable[[Sites], Array], dtype: np.dtype
+) -> Obs:
+    if not any(is_unset(parameter) for _, parameter in parameters_of(block.op)):
+        return block
+
+    def variance(value: Array, varied: Any) -> Array:
+        def trial(p: Any) -> Any:
+            if not is_unset(p):
+                return p
+            return Fixed(value * (p is varied or (p.name is not None and p.name == varied.name)))
+
+        filled = replace(block, op=map_parameters(trial, block.op))._clean_sites()
+        middle = filled.map_rows(lambda array: array[len(array) // 2][None])
+        return jnp.sum(unit_variance(resolve(middle, dtype)))
+
+    def started(parameter: Any) -> Any:
+        if not is_unset(parameter):
+            return parameter
+        decades = 40 if dtype == np.float64 else 10
+        trials = jnp.asarray(np.append(0, np.logspace(-decades, decades, 8 * decades)), dtype)
+        found = jax.vmap(lambda value: variance(value, parameter))(trials)
+        matters = (found[0] > 0) & (jnp.abs(found - found[0]) > found[0])
+        return start(parameter, jnp.where(matters.any(), trials[jnp.argmax(matters)], 1))
+
+    return replace(block, op=map_parameters(started, block.op))

@@ -1,0 +1,338 @@
+"""Sparse Gaussian processes: FITC (Snelson and Ghahramani, 2006) and VFE (Titsias, 2009).
+
+With W K_uu Wᵀ = I, the features V = W K_uf make f = Vᵀu + g, where u is standard normal and g is
+what the pseudo-inputs miss. FITC adds g's variance to the noise, and VFE pays for it in the bound.
+Either way, u follows from the weight-space solve.
+"""
+
+import math
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from gpbasis.bases.base import dense_design
+from gpbasis.core.arrays import as_count, as_finite
+from gpbasis.core.component import replace
+from gpbasis.core.linalg import factorize, solve
+from gpbasis.core.memory import require_memory
+from gpbasis.core.parameters import Hyperparameter, Parameter, Real, is_unset, shape_of, start
+from gpbasis.core.streaming import map_leading
+from gpbasis.core.streams import Chunk, Design, Stream
+from gpbasis.core.tiled import Tiled
+from gpbasis.core.trees import parameters_of, resolve
+from gpbasis.core.weights import Prior, log_integral, solve_weights
+from gpbasis.data.dataset import Dataset
+from gpbasis.data.scales import Scales
+from gpbasis.kernels.base import Kernel, block
+from gpbasis.kernels.functionals import check_quadrature, cross_covariance, variances
+from gpbasis.models.base import Model
+from gpbasis.models.exact import GP
+from gpbasis.models.expansion import Expansion, by_row, stream_over
+from gpbasis.models.inducing import cluster_centers, correlation_lengths
+from gpbasis.models.posterior import Posterior
+from gpbasis.models.process import Process, conditioned_covariance
+from gpbasis.models.solution import PerOutput, Solution
+from gpbasis.operators.sites import Sites
+
+_PILOT_ROWS = 1024
+
+
+class _Summary(eqx.Module):
+    """The pseudo-inputs, and W."""
+
+    points: Float[Array, "m d"]
+    whitening: Float[Array, "m m"]
+    jitter: Float[Array, ""]
+
+    @classmethod
+    def of(cls, kernel: Kernel, points: Array) -> Self:
+        # Unlike an exact GP's, this jitter starts above rounding. Any less lets VᵀV exceed K, and
+        # a fit that draws two points together would meet a jump in the evidence.
+        least = 10 * len(points) * float(jnp.finfo(points.dtype).eps)
+        covariance = block(kernel, points, points)
+        size = jnp.diagonal(covariance)
+        factor, more = factorize(Tiled.from_dense(covariance + jnp.diag(least * size), size))
+        return cls(points, solve(factor, jnp.eye(len(points), dtype=points.dtype)), least + more)
+
+    def features(self, kernel: Kernel, sites: Sites) -> tuple[Array, Array, Array]:
+        """V, the prior variance, and the part of it that V misses."""
+        features = self.whitening @ cross_covariance(kernel, Sites(self.points), sites)
+        variance = variances(kernel, sites)
+        return features, variance, jnp.maximum(variance - jnp.sum(features**2, axis=0), 0)
+
+
+class _Sparse(Process):
+    inducing: Hyperparameter
+    count: int = eqx.field(static=True, repr=False)
+
+    _is_variational: ClassVar[bool]
+
+    def __init__(self, kernel: Kernel, inducing: Any, mean: Any = None) -> None:
+        super().__init__(kernel, mean)
+        if np.ndim(inducing) == 0 and not isinstance(inducing, Parameter):
+            self.count = as_count(inducing, "inducing", least=1)
+            self.inducing = replace(Real(), implicit=True)
+            return
+        if not isinstance(inducing, Parameter):
+            inducing = replace(Real(as_finite(inducing, "inducing")), implicit=True)
+        if len(shape := shape_of(inducing)) not in (1, 2) or 0 in shape:
+            raise ValueError(f"inducing must be a count, or points (m,) or (m, d), not {shape}.")
+        self.inducing, self.count = inducing, shape[0]
+
+    def _check(self, dataset: Dataset) -> None:
+        require_memory(
+            (12 + 2 * math.prod(dataset.outputs)) * self.count**2 * dataset.dtype.itemsize,
+            f"A sparse GP with {self.count:,} pseudo-inputs",
+            "Use fewer.",
+        )
+        super()._check(dataset)
+        if (shape := shape_of(self.inducing)) and (*shape, 1)[1] != dataset.inputs:
+            raise ValueError(f"inducing has shape {shape}, but x has {dataset.inputs} column(s).")
+
+    def _pilot(self, dataset: Dataset) -> tuple[Model, Dataset] | None:
+        if not any(is_unset(parameter) for _, parameter in parameters_of(self.kernel)):
+            return None
+        if (
+            not self._is_variational
+            and isinstance(self.inducing, Real)
+            and not is_unset(self.inducing)
+        ):
+            # FITC strands pseudo-inputs that start badly placed. VFE spreads them over the data.
+            bound = VFE(self.kernel, self.inducing, self.mean)
+            return replace(bound, output_scale=self.output_scale), dataset
+        exact = replace(GP(self.kernel, self.mean), output_scale=self.output_scale)
+        # A sparse model has a floor under its noise, so it also takes rows that the pilot refuses.
+        blocks = tuple(b._with_noise(None) if b.exact_rows else b for b in dataset.blocks)
+        return exact, replace(dataset, blocks=blocks).thinned(_PILOT_ROWS)
+
+    def _after_pilot(self, dataset: Dataset, pilot: Posterior) -> tuple[Self, Dataset]:
+        found, pairs = pilot.model, zip(dataset.blocks, pilot._dataset.blocks, strict=True)
+        # A mean that follows the data should follow all of them.
+        mean = self.mean if self.mean is None or self._trend is not None else found.mean
+        blocks = tuple(b if b.exact_rows else replace(b, noise=p.noise, op=p.op) for b, p in pairs)
+        started = replace(self, kernel=found.kernel, mean=mean, output_scale=found.output_scale)
+        started = replace(started, inducing=getattr(found, "inducing", self.inducing))
+        return started, replace(dataset, blocks=blocks)
+
+    def _tolerance(self, dataset: Dataset) -> float:
+        # Pseudo-inputs can creep on for ever, long after predictions have stopped improving.
+        rows = dataset.size * math.prod(dataset.outputs)
+        return max(1e-4, min(3e-4 * rows, 3e-8 * rows**2))
+
+    def _with_own_starts(self, scales: Scales) -> Self:
+        inducing = self.inducing
+        if not isinstance(inducing, Real):
+            return self
+        lengths = correlation_lengths(resolve(self.kernel, scales.points.dtype), scales)
+        if is_unset(inducing):
+            inducing = start(inducing, cluster_centers(scales, lengths, self.count))
+        return replace(self, inducing=replace(inducing, stride=lengths))
+
+    def _rows(
+        self, summary: _Summary, sites: Sites, scale: Array, noise: Array
+    ) -> tuple[Array, ...]:
+        """For one output: the design [V; H], the variance that weights each row, and the variance
+        that is left out of both."""
+        features, variance, missed = summary.features(self.kernel, sites)
+        features, missed = scale * features, scale**2 * missed
+        floor = scale**2 * summary.jitter * jnp.where(variance > 0, variance, jnp.max(variance))
+        noise = jnp.maximum(noise, floor)
+        if self._trend is not None:
+            features = jnp.concatenate([features, dense_design(self._trend.basis, sites)])
+        return (
+            (features, noise, missed)
+            if self._is_variational
+            else (features, noise + missed, 0 * missed)
+        )
+
+    def _map_outputs(self, dataset: Dataset, function: Any) -> tuple[_Summary, Any]:
+        """`function(streams, prior)` for each output, where `prior` is that of a basis mean."""
+        rows, scales = dataset.rows(), self._output_scales(dataset.dtype)
+        summary = _Summary.of(self.kernel, self.inducing.reshape(self.count, -1))
+        size = self.count + (0 if self._trend is None else self._trend.basis._size(dataset.inputs))
+
+        def of_output(output: Array, scale: Array, *per_row: Array) -> Any:
+            prior = (
+                Prior(flat=False)
+                if self._trend is None
+                else self._trend._prior(dataset.inputs, output)
+            )
+
+            def chunk(sites: Sites, residual: Array, noise: Array, seen: Array) -> Chunk:
+                design, variance, missed = self._rows(summary, sites, scale, noise)
+                if prior.mean is not None:
+                    residual -= prior.mean @ design[self.count :]
+                if prior.root is not None:
+                    design = design.at[self.count :].set(prior.root.T @ design[self.count :])
+                weight = jnp.where(seen, jax.lax.rsqrt(variance), 0)
+                terms = jnp.log(2 * math.pi * variance) + missed / variance
+                return Chunk(
+                    Design(design).scaled(weight),
+                    residual * weight,
+                    -jnp.sum(terms, where=seen) / 2,
+                )
+
+            streams = tuple(
+                stream_over(sites, arrays, chunk, size, size * sites.evaluations)
+                for sites, *arrays in zip(rows.sites, *map(rows.split, per_row), strict=True)
+            )
+            return function(streams, prior)
+
+        residual = jnp.where(rows.observed, rows.values - rows.measure(self._fixed_mean()).T, 0)
+        per_row = residual.T, dataset.noise_variance().T, rows.observed.T
+        return summary, map_leading(
+            of_output, np.arange(len(scales), dtype=np.int32), scales, *per_row
+        )
+
+    def _log_evidence(self, dataset: Dataset) -> Float[Array, ""]:
+        def evidence(streams: tuple[Stream, ...], prior: Prior) -> Array:
+            return log_integral(streams, prior.flat * (streams[0].size - self.count))
+
+        return jnp.sum(self._map_outputs(dataset, evidence)[1])
+
+    def _solve(self, dataset: Dataset) -> "SparseSolution":
+        def condition(streams: tuple[Stream, ...], prior: Prior) -> Any:
+            flat_tail = prior.flat * (streams[0].size - self.count)
+            weights = solve_weights(streams, Prior(flat=False, flat_tail=flat_tail))
+            mean, root, tail = weights.mean, weights.root, slice(self.count, None)
+            if prior.root is not None:
+                mean, root = (a.at[tail].set(prior.root @ a[tail]) for a in (mean, root))
+            if prior.mean is not None:
+                mean = mean.at[tail].add(prior.mean)
+            evidence = jnp.where(
+                weights.determined, weights.log_volume - weights.misfit / 2, jnp.nan
+            )
+            return evidence, mean, root, weights.determined
+
+        plain, resolved = resolve((self, dataset), dataset.dtype)
+        summary, (evidence, coef, root, determined) = plain._map_outputs(resolved, condition)
+        trend = None
+        if self._trend is not None:
+            trend = Expansion(
+                self._trend.basis, coef[:, self.count :], root[:, self.count :], determined
+            )
+        return SparseSolution(
+            log_evidence=jnp.sum(evidence),
+            jitter=jnp.full(len(coef), summary.jitter),
+            prior=self,
+            summary=summary,
+            coef=coef,
+            root=root,
+            kernel_weights=coef[:, : self.count] @ summary.whitening,
+            trend=trend,
+        )
+
+
+class FITC(_Sparse):
+    """y ~ N(mean, Q + diag(K − Q) + noise), with Q = K_fu K_uu⁻¹ K_uf, in O(n m²) time.
+
+    Args:
+        inducing: How many pseudo-inputs, or where they start. `Fixed(z)` pins them.
+        mean: As for `GP`.
+
+    >>> import gpbasis as gb
+    >>> model = FITC(gb.kernels.RBF(1.0, 1.0), inducing=[0.0, 1.0], mean=0.0)
+    >>> round(float(model.condition(gb.Obs([0, 0, 1], [1, 3, 0], noise=0.1))(0.0)), 5)
+    1.98439
+    """
+
+    _is_variational: ClassVar[bool] = False
+    __init__ = _Sparse.__init__
+
+
+class VFE(_Sparse):
+    """Takes the arguments of `FITC`. Its evidence is a lower bound on the exact GP's:
+    log N(y | mean, Q + noise) − ½ tr(noise⁻¹ (K − Q))."""
+
+    _is_variational: ClassVar[bool] = True
+    __init__ = _Sparse.__init__
+
+
+class SparseSolution(Solution):
+    """For each output, the mean and root of u, followed by those of a basis mean's coefficients."""
+
+    prior: _Sparse
+    summary: _Summary
+    coef: Float[Array, "q k"]
+    root: Float[Array, "q k k"]
+    # Wᵀu, with which a mean costs O(m).
+    kernel_weights: Float[Array, "q m"]
+    trend: Expansion | None
+
+    @property
+    def width(self) -> int:
+        return self.coef.shape[1]
+
+    def check_sites(self, sites: Sites) -> None:
+        check_quadrature(self.prior.kernel, sites)
+
+    def expansion(self) -> Expansion:
+        return super().expansion() if self.trend is None else self.trend
+
+    def _plain(self) -> tuple[_Sparse, Float[Array, " q"]]:
+        prior = resolve(self.prior, self.coef.dtype)
+        return prior, prior._output_scales(self.coef.dtype)
+
+    def mean(self, sites: Sites) -> PerOutput:
+        prior, scale = self._plain()
+        shift = self.kernel_weights @ cross_covariance(
+            prior.kernel, Sites(self.summary.points), sites
+        )
+        return prior._mean_at(sites, self.trend) + shift.T * scale[None]
+
+    def _spread(self, sites: Sites, features: Array) -> Float[Array, "q k n"]:
+        """B, such that the uncertainty of the coefficients adds BᵀB."""
+        prior, scale = self._plain()
+        spread = (self.root[:, : prior.count] * scale[:, None, None]).mT @ features
+        if prior._trend is None:
+            return spread
+        return spread + self.root[:, prior.count :].mT @ dense_design(prior._trend.basis, sites)
+
+    def marginals(self, sites: Sites) -> tuple[PerOutput, PerOutput]:
+        prior, scale = self._plain()
+        features, _, missed = self.summary.features(prior.kernel, sites)
+        spread = self._spread(sites, features)
+        return self.mean(sites), jnp.outer(missed, scale**2) + jnp.einsum(
+            "qkn,qkn->nq", spread, spread
+        )
+
+    def joint(self, sites: Sites) -> tuple[Array, Array]:
+        prior, scales = self._plain()
+        features = self.summary.features(prior.kernel, sites)[0]
+        before = cross_covariance(prior.kernel, sites, sites)
+
+        def remaining(scale: Array, spread: Array) -> tuple[Array, Array]:
+            return conditioned_covariance(scale**2 * before, scale * features, spread)
+
+        return map_leading(remaining, scales, self._spread(sites, features))
+
+    def leave_one_out(self, dataset: Dataset) -> tuple[PerOutput, PerOutput]:
+        (prior, scale), rows = self._plain(), dataset.rows()
+
+        def parts(sites: Sites) -> tuple[Array, ...]:
+            _, variance, missed = self.summary.features(prior.kernel, sites)
+            return *self.marginals(sites), *(jnp.outer(a, scale**2) for a in (variance, missed))
+
+        groups = (by_row(parts, sites, self.width * sites.evaluations) for sites in rows.sites)
+        mean, total, variance, missed = map(jnp.concatenate, zip(*groups, strict=True))
+        noise = jnp.maximum(dataset.noise_variance(), self.summary.jitter * variance)
+        weighting = noise if prior._is_variational else noise + missed
+        remainder = 1 - (total - missed) / weighting
+        remainder = jnp.where(remainder > 100 * jnp.finfo(noise.dtype).eps, remainder, jnp.nan)
+        left_out = weighting / remainder + (missed if prior._is_variational else 0)
+        return rows.values - (rows.values - mean) / remainder, left_out
+
+    def component(self, index: int) -> Self:
+        return replace(self, prior=self.prior._term(index, self.coef.dtype))
+
+    def verify(self, dataset: Dataset) -> None:
+        if self.trend is not None and np.isfinite(np.asarray(self.summary.whitening)).all():
+            self.trend.verify(dataset)
+        self.prior._require_finite(self.log_evidence)
+        for block_of_data in dataset.blocks:
+            if block_of_data.op is not None:
+                self.check_sites(block_of_data._clean_sites())
