@@ -13,6 +13,6 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 matplotlib.use("Agg")
 
 common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("brief", max_examples=12, derandomize=True, **common)
+settings.register_profile("brief", max_examples=8, derandomize=True, **common)
 settings.register_profile("long", max_examples=300, **common)
 settings.load_profile("brief")

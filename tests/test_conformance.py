@@ -21,7 +21,13 @@ MODELS = {
 U, Y, GRID, TRUTH = dense.wiggle()
 
 
-@pytest.fixture(params=MODELS)
+# These differ from a model above in a few lines, and have their own tests against dense formulas.
+VARIANTS = {"GP with a basis mean", "VFE"}
+
+
+@pytest.fixture(
+    params=[pytest.param(m, marks=[pytest.mark.slow] * (m in VARIANTS)) for m in MODELS]
+)
 def model(request):
     return MODELS[request.param]
 

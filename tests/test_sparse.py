@@ -150,7 +150,7 @@ def test_noise_and_calibration_with_few_pseudo_inputs():
         observed = np.sin(2 * new) + 0.3 * random.normal(size=2000)
         covered.append(np.mean((low < observed) & (observed < high)))
     assert_allclose(np.mean(noises), 0.3, rtol=0.1)
-    assert np.mean(covered) > 0.85
+    assert 0.92 < np.mean(covered) < 0.98
 
 
 def test_fixed_pseudo_inputs_stay_and_are_plotted():

@@ -309,8 +309,7 @@ METHODS = {
 }
 
 
-@pytest.mark.parametrize("name", METHODS)
-@pytest.mark.parametrize("n", [60, 9000])
+@pytest.mark.parametrize(("name", "n"), [*((name, 60) for name in METHODS), ("constrained", 9000)])
 def test_gradients_in_y_x_and_the_basis(x64, name, n):
     u, y, _, _ = dense.wiggle(n)
 

@@ -81,9 +81,10 @@ def _fit(
     key: PRNGKeyArray | None,
     progress: bool | None,
 ) -> Fit:
-    if (pilot := model._pilot(dataset)) is not None:
-        found = _fit(pilot[1], pilot[0], LBFGS, _PILOT_STEPS, 0, None, progress)
-        model, dataset = model._after_pilot(dataset, found.posterior)
+    model, dataset = model._warmed_up(
+        dataset,
+        lambda pilot, rows: _fit(rows, pilot, LBFGS, _PILOT_STEPS, 0, None, progress).posterior,
+    )
     # A history of one capacity for most limits means that a new `steps` compiles nothing.
     capacity = 1 << max(10, steps.bit_length())
     objective, descents = to_host(_begin(model, dataset, key, optimizer, restarts, capacity))

@@ -23,11 +23,19 @@ class _State(NamedTuple):
     direction: Array
     length: Array
     overshot: Array
+    # The best trial so far on this line, to return to if a longer step does worse.
+    good_length: Array
+    good_value: Array
 
 
 def _init(params: Any) -> _State:
     zero = jnp.zeros((), params.dtype)
-    return _State(_curvature.init(params), zero + jnp.inf, 0 * params, zero, jnp.array(False))
+    return _new_line(_curvature.init(params), zero + jnp.inf, 0 * params)
+
+
+def _new_line(memory: Any, value: Array, direction: Array) -> _State:
+    length = jnp.minimum(1, _longest(direction))
+    return _State(memory, value, direction, length, jnp.array(False), 0 * length, value)
 
 
 def _longest(direction: Array) -> Array:
@@ -39,21 +47,26 @@ def _update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple
     slope = state.memory.updates @ state.direction
     finite = jnp.isfinite(value) & jnp.all(jnp.isfinite(gradient))
     decreased = finite & (value <= state.value + 1e-4 * length * slope)
+    decreased &= state.overshot | (value <= state.good_value)
     still_steep = gradient @ state.direction < 0.9 * slope
     extend = decreased & still_steep & ~state.overshot & (length < _longest(state.direction))
 
     parabola = -slope * length / (2 * (value - state.value - slope * length))
     shorter = length * jnp.where(finite, jnp.clip(jnp.nan_to_num(parabola), 0.1, 0.5), 0.2)
     longer = jnp.minimum(4 * length, _longest(state.direction))
-    retry = state._replace(length=jnp.where(extend, longer, shorter), overshot=~extend)
+    shorter = jnp.where(state.overshot | (state.good_length == 0), shorter, state.good_length)
+    retry = optax.tree.where(
+        extend,
+        state._replace(length=longer, good_length=length, good_value=value),
+        state._replace(length=shorter, overshot=jnp.array(True)),
+    )
 
     # A pair of negative curvature would turn the direction uphill. A pair of zeros is ignored.
     convex = (params - state.memory.params) @ (gradient - state.memory.updates) > 0
     blank = state.memory._replace(params=params, updates=gradient)
     memory = optax.tree.where(convex, state.memory, blank)
     uphill, memory = _curvature.update(gradient, memory, params)
-    direction = -jnp.asarray(uphill)
-    moved = _State(memory, value, direction, jnp.minimum(1, _longest(direction)), jnp.array(False))
+    moved = _new_line(memory, value, -jnp.asarray(uphill))
 
     following: Any = optax.tree.where(decreased & ~extend, moved, retry)
     return following.memory.params + following.length * following.direction - params, following

@@ -43,7 +43,7 @@ class Objective(eqx.Module):
     @classmethod
     def around(cls, model: Model, dataset: Dataset) -> Self:
         """Coordinates centred on these values of the parameters."""
-        log_reach = np.log(np.finfo(dataset.dtype).max) / 6
+        log_reach = min(60, np.log(np.finfo(dataset.dtype).max) / 6)
 
         def frame(node: Any, frozen: Any) -> list[Any]:
             if not isinstance(node, Free):

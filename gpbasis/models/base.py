@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -53,12 +54,11 @@ class Model(Component):
     def _guesses(self, dataset: Dataset) -> list[Guess]:
         """The readings of the data that a fit should compare before it descends."""
 
-    def _pilot(self, dataset: Dataset) -> "tuple[Model, Dataset] | None":
-        """A cheaper problem that a fit should solve first, for `_after_pilot` to start from."""
-        return None
-
-    def _after_pilot(self, dataset: Dataset, pilot: Posterior) -> tuple[Self, Dataset]:
-        raise NotImplementedError
+    def _warmed_up(
+        self, dataset: Dataset, fit: "Callable[[Model, Dataset], Posterior]"
+    ) -> tuple[Self, Dataset]:
+        """Take starts from the `fit` of cheaper or better-behaved models."""
+        return self, dataset
 
     def _tolerance(self, dataset: Dataset) -> float:
         """The least gain in log evidence that is worth ten more steps."""

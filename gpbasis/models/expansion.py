@@ -118,12 +118,8 @@ class Expansion(eqx.Module):
             )
 
     def _cause(self, dataset: Dataset) -> str:
-        basis, rows = self.plain_basis(), dataset.rows()
-        seen = rows.observed[:, int(np.argmin(self.determined))]
-        parts = streams(
-            basis, rows, seen.astype(dataset.dtype), jnp.zeros(len(seen), dataset.dtype)
-        )
-        gram = sum(np.asarray(part.moments(None)[0]) for part in parts) + np.zeros(())
+        found = _examine(self.basis, dataset, np.argmin(np.asarray(self.determined)))
+        (gram, groups), basis = jax.device_get(found), self.basis
         squares, constant = np.diagonal(gram).real, basis._constant(dataset.inputs)
         if not np.isfinite(gram).all():
             return "the basis is not finite at some of the points, or overflows. Use another basis"
@@ -132,18 +128,7 @@ class Expansion(eqx.Module):
                 "they say nothing about the function's level. Add one value to anchor it, such as "
                 "gb.Obs([x0], [0.0], noise=0.0)"
             )
-        distinct = sum(
-            len(
-                np.unique(
-                    np.asarray(group.x).reshape(len(group), -1)[
-                        np.asarray(mask).reshape(len(group), -1).any(axis=1)
-                    ],
-                    axis=0,
-                )
-            )
-            * group.width
-            for group, mask in zip(rows.sites, rows.split(seen), strict=True)
-        )
+        distinct = sum(len(np.unique(x[seen], axis=0)) * width for x, seen, width in groups)
         if distinct < len(squares):
             return f"there are more terms than the {distinct} distinct point(s). Use fewer terms"
         if (empty := np.flatnonzero(squares == 0)).size:
@@ -155,6 +140,20 @@ class Expansion(eqx.Module):
             "at these points some terms duplicate or combine others (are linearly dependent), to "
             "within rounding. Remove terms or take a better-conditioned basis"
         )
+
+
+@jax.jit
+def _examine(basis: Basis, dataset: Dataset, output: Array) -> tuple[Array, list[Any]]:
+    """The unweighted normal matrix, and each group's sites, which were observed, and its width."""
+    rows = dataset.rows()
+    seen = rows.observed[:, output]
+    weight = seen.astype(dataset.dtype)
+    parts = streams(resolve(basis, dataset.dtype), rows, weight, weight)
+    groups = [
+        (sites.x.reshape(len(sites), -1), mask.reshape(len(sites), -1).any(axis=1), sites.width)
+        for sites, mask in zip(rows.sites, rows.split(seen), strict=True)
+    ]
+    return jnp.asarray(sum(part.moments(None)[0] for part in parts)), groups
 
 
 class WeightSolution(Solution):

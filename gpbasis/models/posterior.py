@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from gpbasis import plotting
 from gpbasis.bases import chaos
 from gpbasis.core.arrays import as_count, as_finite, name_rows
+from gpbasis.core.component import replace
 from gpbasis.core.memory import require_memory
 from gpbasis.core.parameters import Free
 from gpbasis.core.precision import boundary, is_traced, to_host

@@ -6,6 +6,7 @@ Either way, u follows from the weight-space solve.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -19,13 +20,22 @@ from gpbasis.core.arrays import as_count, as_finite
 from gpbasis.core.component import replace
 from gpbasis.core.linalg import factorize, solve
 from gpbasis.core.memory import require_memory
-from gpbasis.core.parameters import Hyperparameter, Parameter, Real, is_unset, shape_of, start
+from gpbasis.core.parameters import (
+    Bounded,
+    Hyperparameter,
+    Parameter,
+    Real,
+    is_unset,
+    shape_of,
+    start,
+)
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.streams import Chunk, Design, Stream
 from gpbasis.core.tiled import Tiled
-from gpbasis.core.trees import parameters_of, resolve
+from gpbasis.core.trees import freeze, parameters_of, resolve
 from gpbasis.core.weights import Prior, log_integral, solve_weights
 from gpbasis.data.dataset import Dataset
+from gpbasis.data.observations import Obs
 from gpbasis.data.scales import Scales
 from gpbasis.kernels.base import Kernel, block
 from gpbasis.kernels.functionals import check_quadrature, cross_covariance, variances
@@ -93,35 +103,51 @@ class _Sparse(Process):
         if (shape := shape_of(self.inducing)) and (*shape, 1)[1] != dataset.inputs:
             raise ValueError(f"inducing has shape {shape}, but x has {dataset.inputs} column(s).")
 
-    def _pilot(self, dataset: Dataset) -> tuple[Model, Dataset] | None:
-        if not any(is_unset(parameter) for _, parameter in parameters_of(self.kernel)):
-            return None
-        if (
-            not self._is_variational
-            and isinstance(self.inducing, Real)
-            and not is_unset(self.inducing)
-        ):
-            # FITC strands pseudo-inputs that start badly placed. VFE spreads them over the data.
-            bound = VFE(self.kernel, self.inducing, self.mean)
-            return replace(bound, output_scale=self.output_scale), dataset
-        exact = replace(GP(self.kernel, self.mean), output_scale=self.output_scale)
-        # A sparse model has a floor under its noise, so it also takes rows that the pilot refuses.
-        blocks = tuple(b._with_noise(None) if b.exact_rows else b for b in dataset.blocks)
-        return exact, replace(dataset, blocks=blocks).thinned(_PILOT_ROWS)
+    def _warmed_up(
+        self, dataset: Dataset, fit: Callable[[Model, Dataset], Posterior]
+    ) -> tuple[Self, Dataset]:
+        needs_kernel = any(is_unset(parameter) for _, parameter in parameters_of(self.kernel))
+        needs_floor = not self._is_variational and any(b.noise is None for b in dataset.blocks)
+        if not (needs_kernel or needs_floor):
+            return self, dataset
 
-    def _after_pilot(self, dataset: Dataset, pilot: Posterior) -> tuple[Self, Dataset]:
-        found, pairs = pilot.model, zip(dataset.blocks, pilot._dataset.blocks, strict=True)
+        # A sparse model has a floor under its noise, so it takes rows that an exact one refuses.
+        inexact = tuple(b._with_noise(None) if b.exact_rows else b for b in dataset.blocks)
+        exact = replace(GP(self.kernel, self.mean), output_scale=self.output_scale)
+        pilot = fit(exact, replace(dataset, blocks=inexact).thinned(_PILOT_ROWS))
+
+        def with_noise(block: Obs, found: Obs) -> Obs:
+            if block.noise is None and not self._is_variational:
+                # Left free, FITC's noise collapses, and its intervals pinch shut at each
+                # pseudo-input. A subset can mistake detail for noise, and so gives a lower floor.
+                sd = found.noise.value
+                floor = sd * (1 if dataset.size <= _PILOT_ROWS else 0.5)
+                found = replace(found, noise=Bounded(1.5 * sd, floor, 1e12 * sd))
+            noise = block.noise if block.exact_rows else found.noise
+            return replace(block, noise=noise, op=found.op if needs_kernel else block.op)
+
+        pairs = zip(dataset.blocks, pilot._dataset.blocks, strict=True)
+        blocks = tuple(with_noise(b, f) if needs_kernel or b.noise is None else b for b, f in pairs)
+        dataset = replace(dataset, blocks=blocks)
+        if not needs_kernel:
+            return self, dataset
         # A mean that follows the data should follow all of them.
-        mean = self.mean if self.mean is None or self._trend is not None else found.mean
-        blocks = tuple(b if b.exact_rows else replace(b, noise=p.noise, op=p.op) for b, p in pairs)
-        started = replace(self, kernel=found.kernel, mean=mean, output_scale=found.output_scale)
-        started = replace(started, inducing=getattr(found, "inducing", self.inducing))
-        return started, replace(dataset, blocks=blocks)
+        mean = self.mean if self.mean is None or self._trend is not None else pilot.model.mean
+        started = replace(
+            self, kernel=pilot.model.kernel, mean=mean, output_scale=pilot.model.output_scale
+        )
+        if self._is_variational or is_unset(self.inducing) or not isinstance(self.inducing, Real):
+            return started, dataset
+        # FITC strands pseudo-inputs that start badly placed, where VFE spreads them over the data.
+        bound = replace(
+            VFE(freeze(started.kernel), self.inducing, mean), output_scale=started.output_scale
+        )
+        return replace(started, inducing=fit(bound, dataset).model.inducing), dataset
 
     def _tolerance(self, dataset: Dataset) -> float:
         # Pseudo-inputs can creep on for ever, long after predictions have stopped improving.
         rows = dataset.size * math.prod(dataset.outputs)
-        return max(1e-4, min(3e-4 * rows, 3e-8 * rows**2))
+        return max(1e-4, min(3e-4 * rows, 3e-8 * rows**2)) if self._is_variational else 3e-4 * rows
 
     def _with_own_starts(self, scales: Scales) -> Self:
         inducing = self.inducing

@@ -73,7 +73,7 @@ class Survey(NamedTuple):
         return Scales(points, signal, seen, size, self.guess, may_center)
 
     def with_operator_starts(self, unit_variance: Callable[[Sites], Array]) -> Self:
-        """Start each unstated coefficient where its term matters as much as the operator's others."""
+        """Start each unstated coefficient where its term matters as much as the others."""
         blocks = tuple(
             _with_operator_starts(b, unit_variance, self.dataset.dtype) for b in self.dataset.blocks
         )
