@@ -10,6 +10,9 @@ import matplotlib
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+if jax.__version_info__ < (0, 11):
+    # The tests' time is nearly all compilation, which this halves.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 matplotlib.use("Agg")
 
 common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -7,6 +8,27 @@ import numpy as np
 import pytest
 
 DATA = Path(os.environ.get("GPBASIS_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+# Close variants of other tests, left to `-m slow` so that the default run stays short.
+SLOW = re.compile(
+    r"""conformance.*\[(FITC|GP\ with)
+    | conformance.*(vmap|masking|float32|outputs|columns|constant_column).*\[VFE
+    | conformance.*\[(LinearModel|VFE)-(True|0\.6)
+    | vmap\[LinearModel
+    | dense_formulas\[(1031-130-VFE|50-4-FITC)
+    | exact_gp\[prior | basis_mean\[40 | every_mode.*\[12 | error\[basis2
+    | equation\[Helmholtz\ 2 | singular_inducing_covariance\[VFE
+    | the_basis\[(collocate|LinearModel) | cost_no_rows\[(GP\ with|LinearModel)
+    """,
+    re.VERBOSE,
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW.search(item.nodeid):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -132,7 +132,7 @@ def test_two_noises_by_restricted_maximum_likelihood(x64):
         return gb.least_squares(LEGENDRE, two_noises(y + t[0] * np.cos(9 * U))).predict(1.0).mean
 
     assert_allclose(
-        jax.grad(at_one)(np.zeros(1)), dense.gradient(at_one, np.zeros(1), 0.01), rtol=5e-3
+        jax.jit(jax.grad(at_one))(np.zeros(1)), dense.gradient(at_one, np.zeros(1), 0.01), rtol=5e-3
     )
 
 

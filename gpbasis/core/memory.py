@@ -1,6 +1,7 @@
 """Refusing at once what cannot fit in memory."""
 
 import functools
+import gc
 import math
 import os
 from pathlib import Path
@@ -28,3 +29,18 @@ def require_memory(size: float, request: str, alternative: str) -> None:
             f"{request} needs {size / 1e9:,.1f} GB, and there are {capacity() / 1e9:,.1f} GB. "
             f"{alternative}"
         )
+
+
+def shed_compiled_code() -> None:
+    """Drop JAX's compiled programs before they exhaust the process's memory mappings.
+
+    On Linux each program holds hundreds of mappings, and running out crashes the compiler. Fits of
+    about a hundred different shapes are enough, as in a loop whose data grow.
+    """
+    limit = Path("/proc/sys/vm/max_map_count")
+    if (
+        limit.exists()
+        and Path("/proc/self/maps").read_bytes().count(b"\n") > int(limit.read_text()) / 2
+    ):
+        jax.clear_caches()
+        gc.collect()

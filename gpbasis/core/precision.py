@@ -1,6 +1,7 @@
 """The public boundary, where the data's precision takes over from JAX's x64 flag."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -10,10 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from gpbasis.core.memory import shed_compiled_code
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
+
+# A call that is quicker than this has compiled nothing of any size.
+_SECONDS_TO_COMPILE = 0.25
 
 _NEEDS_FLAG = (
     "float64 data cannot pass through jit, grad or vmap while JAX's x64 flag is off. Call "
@@ -58,6 +64,13 @@ def boundary(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        began = time.perf_counter()
+        result = in_precision(*args, **kwargs)
+        if time.perf_counter() - began > _SECONDS_TO_COMPILE and not is_traced(result):
+            shed_compiled_code()
+        return result
+
+    def in_precision(*args: P.args, **kwargs: P.kwargs) -> T:
         subject: Any = args[0]
         if subject.dtype == FLOAT32:
             with jax.default_matmul_precision("highest"):

@@ -120,7 +120,7 @@ class Expansion(eqx.Module):
     def _cause(self, dataset: Dataset) -> str:
         found = _examine(self.basis, dataset, np.argmin(np.asarray(self.determined)))
         (gram, groups), basis = jax.device_get(found), self.basis
-        squares, constant = np.diagonal(gram).real, basis._constant(dataset.inputs)
+        squares, constant = np.abs(np.diagonal(gram)), basis._constant(dataset.inputs)
         if not np.isfinite(gram).all():
             return "the basis is not finite at some of the points, or overflows. Use another basis"
         if constant.any() and (constant @ gram @ constant).real <= 1e-12 * (constant**2 @ squares):
