@@ -54,13 +54,13 @@ def test_units_never_matter(model, flag):
             assert fit.predict(GRID).mean.dtype == np.float64
 
 
-def skip_if_chaotic(model):
+def expect_failure_of_fitc(model):
     if isinstance(model, gb.FITC):
-        pytest.xfail("FITC's evidence has many near-equal optima, and rounding picks among them")
+        pytest.xfail("FITC stops while its pseudo-inputs still creep, where rounding shows")
 
 
 def test_columns_in_different_units(model):
-    skip_if_chaotic(model)
+    expect_failure_of_fitc(model)
     random = np.random.default_rng(1)
     X, queries, units = random.uniform(size=(60, 2)), random.uniform(size=(9, 2)), [1e-6, 1e6]
     y = np.sin(3 * X[:, 0]) * X[:, 1] + 0.02 * random.normal(size=60)
@@ -189,7 +189,7 @@ def test_samples_have_the_posterior_moments(model):
 
 @pytest.mark.parametrize("flag", [False, True])
 def test_float32_data_are_solved_in_float32(model, flag):
-    skip_if_chaotic(model)
+    expect_failure_of_fitc(model)
     with jax.enable_x64(flag):
         fit = gb.fit(model, gb.Obs(U.astype(np.float32), Y.astype(np.float32)))
         prediction = fit.predict(GRID, noise=True)
