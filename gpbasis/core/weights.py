@@ -227,12 +227,16 @@ def solve_weights(
 
     system = _System(streams, offset, frame, penalty, pull)
     minimum = _minimize(system)
-    v, root, misfit, _, inflation = minimum
+    v, root, misfit, _, _ = minimum
     log_volume += _log_volume(minimum, prior.flat_count(size) - constrained.astype(zero.dtype))
-    determined = (inflation < 0.01 / jnp.finfo(dtype).eps) | (not prior.flat_count(size))
+    determined = _is_determined(minimum, prior.flat_count(size))
     mean = jnp.where(determined, system.weights(v), jnp.nan)
     root = root if frame is None else frame @ root
     return Weights(mean, root, misfit, log_volume, constrained, violation, determined)
+
+
+def _is_determined(minimum: _Minimum, flat_directions: int) -> Array:
+    return (minimum.inflation < 0.01 / jnp.finfo(minimum.v.dtype).eps) | (not flat_directions)
 
 
 def _log_volume(minimum: _Minimum, flat_directions: Any) -> Array:
@@ -254,7 +258,7 @@ def log_integral(streams: tuple[Stream, ...], flat_tail: int) -> Float[Array, ""
 
 def _integral_at(system: _System, minimum: _Minimum) -> Array:
     flat = system.penalty.shape[1] - len(system.penalty)
-    determined = (minimum.inflation < 0.01 / jnp.finfo(minimum.v.dtype).eps) | (not flat)
+    determined = _is_determined(minimum, flat)
     return jnp.where(determined, _log_volume(minimum, flat) - minimum.misfit / 2, jnp.nan)
 
 

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from typing import Any, Self
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from gpbasis.bases.base import dense_design
-from gpbasis.core.component import replace
 from gpbasis.core.gaussian import Trend, log_density, whiten
 from gpbasis.core.linalg import factorize, inverse, solve
 from gpbasis.core.memory import require_memory
@@ -19,10 +18,10 @@ from gpbasis.core.trees import adopt, resolve
 from gpbasis.core.weights import Prior
 from gpbasis.data.dataset import Dataset, Rows
 from gpbasis.kernels.base import Kernel
-from gpbasis.kernels.functionals import check_quadrature, cost, cross_covariance, variances
+from gpbasis.kernels.functionals import cost, cross_covariance, variances
 from gpbasis.models.expansion import Expansion, design_of
-from gpbasis.models.process import Process, conditioned_covariance
-from gpbasis.models.solution import PerOutput, Solution
+from gpbasis.models.process import Process, ProcessSolution, conditioned_covariance
+from gpbasis.models.solution import PerOutput
 from gpbasis.operators.sites import Sites
 
 
@@ -56,7 +55,7 @@ class GP(Process):
         """`function(covariance, residual, observed, features, prior)` for each output, scaled to
         the kernel's size, and the log-Jacobian of that scaling."""
         rows, scales = dataset.rows(), self._output_scales(dataset.dtype)
-        residual = jnp.where(rows.observed, rows.values - rows.measure(self._fixed_mean()).T, 0)
+        residual = self._residual(rows)
 
         def scaled(output: Array, scale: Array, residual: Array, noise: Array, seen: Array) -> Any:
             features, prior = None, Prior()
@@ -143,11 +142,10 @@ def _covariance(kernel: Kernel, rows: Rows, noise: Array, observed: Array) -> Ti
     return Tiled(panels, jnp.where(observed, variance, 1), jnp.where(observed, variance, 0))
 
 
-class ExactSolution(Solution):
+class ExactSolution(ProcessSolution[GP]):
     """For each output, in the kernel's units: L with LLᵀ = K + noise, L⁻¹r for r = y − mean, and
     the weights L⁻ᵀL⁻¹r. A basis mean H w adds the posterior of w, and L⁻¹H."""
 
-    prior: GP
     sites: tuple[Sites, ...]
     observed: Bool[Array, "q n"]
     factor: Float[Array, "q n n"]
@@ -155,22 +153,11 @@ class ExactSolution(Solution):
     weights: Float[Array, "q n"]
     # How far jitter moved the fit from each row, as a fraction of the largest residual.
     misfit: Float[Array, "q n"]
-    trend: Expansion | None
     whitened_features: Float[Array, "q n p"] | None
 
     @property
     def width(self) -> int:
         return sum(len(sites) * sites.evaluations for sites in self.sites)
-
-    def check_sites(self, sites: Sites) -> None:
-        check_quadrature(self.prior.kernel, sites)
-
-    def expansion(self) -> Expansion:
-        return super().expansion() if self.trend is None else self.trend
-
-    def _plain(self) -> tuple[GP, Float[Array, " q"]]:
-        prior = resolve(self.prior, self.factor.dtype)
-        return prior, prior._output_scales(self.factor.dtype)
 
     def _cross_covariance(self, sites: Sites) -> Float[Array, "n m"]:
         kernel, groups = resolve((self.prior.kernel, self.sites), self.factor.dtype)
@@ -229,9 +216,6 @@ class ExactSolution(Solution):
                 rest > jnp.finfo(rest.dtype).eps ** 0.75 * precision, rest, jnp.nan
             )
         return dataset.rows().values - scale * (self.weights / precision).T, scale**2 / precision.T
-
-    def component(self, index: int) -> Self:
-        return replace(self, prior=self.prior._term(index, self.factor.dtype))
 
     def verify(self, dataset: Dataset) -> None:
         if self.trend is not None and np.isfinite(np.asarray(self.factor)[:, -1, -1]).all():

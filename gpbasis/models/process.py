@@ -1,7 +1,7 @@
 """What exact and sparse Gaussian processes share: a kernel, a mean, and their starts."""
 
 import math
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from gpbasis.core.parameters import Hyperparameter, Parameter, Real, as_positive
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.trees import adopt, resolve
 from gpbasis.core.weights import Prior, solve_weights
-from gpbasis.data.dataset import Dataset
+from gpbasis.data.dataset import Dataset, Rows
 from gpbasis.data.points import with_shape
 from gpbasis.data.scales import Guess, Scales, spread
 from gpbasis.kernels.base import (
@@ -28,10 +28,11 @@ from gpbasis.kernels.base import (
     walk,
     with_starts,
 )
-from gpbasis.kernels.functionals import variances
+from gpbasis.kernels.functionals import check_quadrature, variances
 from gpbasis.models.base import Model
 from gpbasis.models.expansion import Expansion, design_of, streams
 from gpbasis.models.linear import LinearModel, standardizing_root
+from gpbasis.models.solution import Solution
 from gpbasis.models.survey import Survey, guesses
 from gpbasis.operators.algebra import Function
 from gpbasis.operators.sites import Sites
@@ -136,10 +137,6 @@ class Process(Model):
                 "the numbers overflow this precision."
             )
 
-    def _term(self, index: int, dtype: np.dtype) -> Self:
-        """The prior of one term of the kernel, which has no mean."""
-        return replace(self, kernel=term_of(self.kernel, index), mean=np.zeros((), dtype))
-
     @property
     def _outputs(self) -> int:
         return 1 + math.prod(shape_of(self.output_scale) or (0,))
@@ -154,9 +151,38 @@ class Process(Model):
             return sites.measure(self._fixed_mean()).T
         return (fitted.coef @ dense_design(self._trend.basis, sites)).T
 
+    def _residual(self, rows: Rows) -> Float[Array, "n q"]:
+        """The observed values less the fixed part of a resolved mean."""
+        return jnp.where(rows.observed, rows.values - rows.measure(self._fixed_mean()).T, 0)
+
     def _fixed_mean(self) -> Function:
         """The part of a resolved mean that is not marginalised."""
         return _as_function(0 if self._trend is not None else self.mean, self._outputs)
+
+
+P = TypeVar("P", bound=Process)
+
+
+class ProcessSolution(Solution, Generic[P]):
+    """What exact and sparse solutions share: the prior, and the posterior of a basis mean."""
+
+    prior: P
+    trend: Expansion | None
+
+    def check_sites(self, sites: Sites) -> None:
+        check_quadrature(self.prior.kernel, sites)
+
+    def expansion(self) -> Expansion:
+        return super().expansion() if self.trend is None else self.trend
+
+    def component(self, index: int) -> Self:
+        term = term_of(self.prior.kernel, index)
+        prior = replace(self.prior, kernel=term, mean=np.zeros((), self.log_evidence.dtype))
+        return replace(self, prior=prior)
+
+    def _plain(self) -> tuple[P, Float[Array, " q"]]:
+        prior = resolve(self.prior, self.log_evidence.dtype)
+        return prior, prior._output_scales(self.log_evidence.dtype)
 
 
 def _as_function(mean: Any, outputs: int) -> Function:

@@ -38,14 +38,14 @@ from gpbasis.data.dataset import Dataset
 from gpbasis.data.observations import Obs
 from gpbasis.data.scales import Scales
 from gpbasis.kernels.base import Kernel, block
-from gpbasis.kernels.functionals import check_quadrature, cross_covariance, variances
+from gpbasis.kernels.functionals import cross_covariance, variances
 from gpbasis.models.base import Model
 from gpbasis.models.exact import GP
 from gpbasis.models.expansion import Expansion, by_row, stream_over
 from gpbasis.models.inducing import cluster_centers, correlation_lengths
 from gpbasis.models.posterior import Posterior
-from gpbasis.models.process import Process, conditioned_covariance
-from gpbasis.models.solution import PerOutput, Solution
+from gpbasis.models.process import Process, ProcessSolution, conditioned_covariance
+from gpbasis.models.solution import PerOutput
 from gpbasis.operators.sites import Sites
 
 _PILOT_ROWS = 1024
@@ -208,7 +208,7 @@ class _Sparse(Process):
             )
             return function(streams, prior)
 
-        residual = jnp.where(rows.observed, rows.values - rows.measure(self._fixed_mean()).T, 0)
+        residual = self._residual(rows)
         per_row = residual.T, dataset.noise_variance().T, rows.observed.T
         return summary, map_leading(
             of_output, np.arange(len(scales), dtype=np.int32), scales, *per_row
@@ -278,30 +278,18 @@ class VFE(_Sparse):
     __init__ = _Sparse.__init__
 
 
-class SparseSolution(Solution):
+class SparseSolution(ProcessSolution[_Sparse]):
     """For each output, the mean and root of u, followed by those of a basis mean's coefficients."""
 
-    prior: _Sparse
     summary: _Summary
     coef: Float[Array, "q k"]
     root: Float[Array, "q k k"]
     # Wᵀu, with which a mean costs O(m).
     kernel_weights: Float[Array, "q m"]
-    trend: Expansion | None
 
     @property
     def width(self) -> int:
         return self.coef.shape[1]
-
-    def check_sites(self, sites: Sites) -> None:
-        check_quadrature(self.prior.kernel, sites)
-
-    def expansion(self) -> Expansion:
-        return super().expansion() if self.trend is None else self.trend
-
-    def _plain(self) -> tuple[_Sparse, Float[Array, " q"]]:
-        prior = resolve(self.prior, self.coef.dtype)
-        return prior, prior._output_scales(self.coef.dtype)
 
     def mean(self, sites: Sites) -> PerOutput:
         prior, scale = self._plain()
@@ -351,9 +339,6 @@ class SparseSolution(Solution):
         remainder = jnp.where(remainder > 100 * jnp.finfo(noise.dtype).eps, remainder, jnp.nan)
         left_out = weighting / remainder + (missed if prior._is_variational else 0)
         return rows.values - (rows.values - mean) / remainder, left_out
-
-    def component(self, index: int) -> Self:
-        return replace(self, prior=self.prior._term(index, self.coef.dtype))
 
     def verify(self, dataset: Dataset) -> None:
         if self.trend is not None and np.isfinite(np.asarray(self.summary.whitening)).all():
