@@ -5,7 +5,9 @@ from gpbasis.core.parameters import Bounded, Fixed, Positive, Real
 from gpbasis.core.trees import log_prior, partition, tie
 from gpbasis.data.noise import Noise
 from gpbasis.data.observations import Obs
+from gpbasis.inference.error_bars import Laplace
 from gpbasis.inference.fitting import fit
+from gpbasis.inference.laplace import laplace
 from gpbasis.inference.projection import project
 from gpbasis.inference.regression import collocate, least_squares
 from gpbasis.inference.result import ConvergenceWarning, Fit
@@ -15,6 +17,7 @@ from gpbasis.models.linear import LinearModel
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.prediction import Prediction
 from gpbasis.models.sparse import FITC, VFE
+from gpbasis.storage.files import load, save
 
 __all__ = [
     "FITC",
@@ -24,6 +27,7 @@ __all__ = [
     "ConvergenceWarning",
     "Fit",
     "Fixed",
+    "Laplace",
     "LinearModel",
     "Model",
     "Noise",
@@ -37,11 +41,14 @@ __all__ = [
     "fit",
     "initialize",
     "kernels",
+    "laplace",
     "least_squares",
+    "load",
     "log_prior",
     "ops",
     "partition",
     "priors",
     "project",
+    "save",
     "tie",
 ]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from gpbasis.core import lapack
 from gpbasis.core.linalg import exact_products, factorize, inverse, solve
 from gpbasis.core.streams import Chunk, Design, Stream
 from gpbasis.core.tiled import Tiled
@@ -117,3 +119,53 @@ def _covariance_term(
         return total
     on_diagonal = jnp.sum(low_rank**2, axis=1) - jnp.diagonal(precision)
     return total + jnp.where(observed, on_diagonal, 0) @ diagonal / 2
+
+
+def log_density_hessian(
+    at: Callable[[Array], tuple[Tiled, Array, Array]], z: Float[Array, " p"]
+) -> Float[Array, "p p"]:
+    """The Hessian of `log_density(*at(z), None)`, in n³ flops and n² memory for each entry of z.
+
+    With Sᵢ = L⁻¹ ∂ᵢK L⁻ᵀ and vᵢ = L⁻¹(∂ᵢK α − ∂ᵢr), it is ½ tr(SᵢSⱼ) − vᵢ · vⱼ, plus what the
+    second derivatives of K and r contribute under the weights of the gradient.
+    """
+    covariance, residual, observed = at(z)
+    factor, jitter = factorize(covariance)
+    whitened = solve(factor, residual)
+    alpha = solve(factor, whitened, transpose=True)
+
+    def dense(z: Array) -> tuple[Array, Array]:
+        covariance, residual, _ = at(z)
+        return covariance.write(covariance.blank(), jitter), residual
+
+    def first_order(direction: Array) -> tuple[Array, Array, Array]:
+        matrix, moved = jax.jvp(dense, (z,), (direction,))[1]
+        lower = jnp.tril(lapack.whiten_symmetric(factor, matrix))
+        diagonal = jnp.diagonal(lower)
+        pulled = lower @ whitened + whitened @ lower - diagonal * whitened
+        return lower.ravel(), diagonal, pulled - solve(factor, moved)
+
+    lower, diagonal, v = jax.lax.map(first_order, jnp.eye(len(z), dtype=z.dtype))
+    weights = jitter, inverse(factor, after=v[0, 0]), alpha, observed
+    second_order = jax.hessian(lambda z: _under_fixed_weights(at(z)[:2], weights))(z)
+    return lower @ lower.T - diagonal @ diagonal.T / 2 - v @ v.T + second_order
+
+
+@eqx.filter_custom_jvp
+def _under_fixed_weights(moving: tuple[Tiled, Array], weights: tuple[Array, ...]) -> Array:
+    """A function with the gradient of `log_density`, were α and K⁻¹ to stay as they are."""
+    return jnp.zeros((), moving[1].dtype)
+
+
+@_under_fixed_weights.def_jvp
+def _under_fixed_weights_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (covariance, _), (jitter, precision, alpha, observed) = primals
+    covariance_change, residual_change = tangents[0]
+    with exact_products():
+        zero = _under_fixed_weights(*primals)
+        change = zero if residual_change is None else -alpha @ residual_change
+        if jax.tree.leaves(covariance_change):
+            change += _covariance_term(
+                covariance, covariance_change, jitter, precision, alpha[:, None], observed
+            )
+        return zero, change

@@ -2,49 +2,51 @@
 
 XLA has no inverse from a Cholesky factor, and on the CPU it transposes a matrix before and after
 each LAPACK call. Only the lower triangle of a factor or symmetric matrix means anything here.
-Nothing in this file is differentiable: `linalg` adds the rules.
+
+The routines are one JAX primitive, and not a `custom_jvp`, because JAX drops custom rules from a
+loop that it has linearised, and would then meet a call that it cannot differentiate.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
+
+Square = Float[Array, "n n"]
 
 # Below this order a call into Python costs more than it saves.
 _SMALLEST_ON_HOST = 100
 
 
-def cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+def cholesky(matrix: Square) -> Square:
     """The lower factor, with NaN on its diagonal if the matrix is not positive definite."""
-    return _dispatch(
-        len(matrix), _potrf, lambda a: jax.lax.linalg.cholesky(a, symmetrize_input=False), matrix
-    )
+    return _primitive.bind(matrix, routine=_CHOLESKY)
 
 
-def solve(factor: Float[Array, "n n"], right: Array, transpose: bool) -> Array:
+def solve(factor: Square, right: Array, transpose: bool) -> Array:
     """L⁻¹B or L⁻ᵀB, for a vector or matrix B."""
-    return _dispatch(
-        len(factor),
-        _solve_transposed if transpose else _solve,
-        lambda b, lower: native_solve(lower, b, transpose),
-        right,
-        factor,
-    )
+    return _primitive.bind(right, factor, routine=_SOLVE_TRANSPOSED if transpose else _SOLVE)
 
 
-def inverse(factor: Float[Array, "n n"], after: Array) -> Float[Array, "n n"]:
+def inverse(factor: Square, after: Array) -> Square:
     """(LLᵀ)⁻¹. Waiting for `after`, the last use of L, lets the result take L's memory."""
+    return _primitive.bind(factor, after, routine=_INVERSE)
 
-    def native(lower: Array, _: Array) -> Array:
-        half = native_solve(lower, jnp.eye(len(lower), dtype=lower.dtype), False)
-        return half.T @ half
 
-    return _dispatch(len(factor), _potri, native, factor, after)
+def whiten_symmetric(factor: Square, matrix: Square) -> Square:
+    """L⁻¹ A L⁻ᵀ for a symmetric A."""
+    return _primitive.bind(matrix, factor, routine=_WHITEN)
+
+
+def symmetric(lower: Square) -> Square:
+    return jnp.tril(lower) + jnp.tril(lower, -1).T
 
 
 def native_solve(factor: Array, right: Array, transpose: bool) -> Array:
@@ -53,15 +55,9 @@ def native_solve(factor: Array, right: Array, transpose: bool) -> Array:
     )
 
 
-def _dispatch(
-    order: int, host: Callable[..., None], native: Callable[..., Array], *operands: Array
-) -> Array:
-    """Run a routine whose result replaces its first operand."""
-    if order < _SMALLEST_ON_HOST or operands[0].size == 0:
-        return native(*operands)
-    result = jax.ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
-    in_place = buffer_callback(host, result, input_output_aliases={0: 0}, vmap_method="sequential")
-    return jax.lax.platform_dependent(*operands, cpu=in_place, default=native)
+def _native_inverse(factor: Square, _after: Array) -> Square:
+    half = native_solve(factor, jnp.eye(len(factor), dtype=factor.dtype), False)
+    return jnp.matmul(half.T, half, precision="highest")
 
 
 def _fortran(buffer: Any) -> np.ndarray:
@@ -84,6 +80,11 @@ def _potri(_context: Any, result: Any, _factor: Any, _after: Any) -> None:
     _routine("potri", upper)(upper, overwrite_c=True)
 
 
+def _sygst(_context: Any, result: Any, _matrix: Any, factor: Any) -> None:
+    upper = _fortran(result)
+    _routine("sygst", upper)(upper, _fortran(factor), overwrite_a=True)
+
+
 def _solve(_context: Any, result: Any, _right: Any, factor: Any, transpose: bool = False) -> None:
     right, upper = _fortran(result), _fortran(factor)
     trsm, trsv = scipy.linalg.get_blas_funcs(("trsm", "trsv"), (upper,))
@@ -95,3 +96,69 @@ def _solve(_context: Any, result: Any, _right: Any, factor: Any, transpose: bool
 
 def _solve_transposed(context: Any, result: Any, right: Any, factor: Any) -> None:
     _solve(context, result, right, factor, transpose=True)
+
+
+class _Routine(NamedTuple):
+    """Two ways to compute a result that replaces the first operand."""
+
+    host: Callable[..., None]
+    native: Callable[..., Array]
+
+
+_CHOLESKY = _Routine(_potrf, lambda a: jax.lax.linalg.cholesky(a, symmetrize_input=False))
+_SOLVE = _Routine(_solve, lambda b, lower: native_solve(lower, b, False))
+_SOLVE_TRANSPOSED = _Routine(_solve_transposed, lambda b, lower: native_solve(lower, b, True))
+_INVERSE = _Routine(_potri, _native_inverse)
+_WHITEN = _Routine(
+    _sygst, lambda a, lower: native_solve(lower, native_solve(lower, symmetric(a), False).T, False)
+)
+
+
+def _suits_host(first: Any) -> bool:
+    return first.shape[0] >= _SMALLEST_ON_HOST and first.size > 0
+
+
+def _anywhere(*operands: Array, routine: _Routine) -> Array:
+    return routine.native(*operands)
+
+
+def _on_cpu(*operands: Array, routine: _Routine) -> Array:
+    if not _suits_host(operands[0]):
+        return routine.native(*operands)
+    result = jax.ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
+    return buffer_callback(routine.host, result, input_output_aliases={0: 0})(*operands)
+
+
+def _jvp(primals: Any, tangents: Any, *, routine: _Routine) -> tuple[Array, Array]:
+    tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
+    if routine is _CHOLESKY:
+        tangents = [symmetric(tangents[0])]
+    return jax.jvp(routine.native, list(primals), tangents)
+
+
+def _batched(operands: Any, axes: Any, *, routine: _Routine) -> tuple[Array, int]:
+    pairs = list(zip(operands, axes, strict=True))
+    count = next(a.shape[axis] for a, axis in pairs if axis is not None)
+
+    def member(index: Array) -> list[Array]:
+        return [
+            a if k is None else jax.lax.dynamic_index_in_dim(a, index, k, False) for a, k in pairs
+        ]
+
+    # One factor with many right-hand sides is one solve, and a GPU takes a whole batch at once.
+    shares_factor = routine in (_SOLVE, _SOLVE_TRANSPOSED) and axes[1] is None
+    first = jax.eval_shape(member, np.int32(0))[0]
+    if shares_factor or not _suits_host(first) or jax.default_backend() != "cpu":
+        if routine is _CHOLESKY:
+            return jax.vmap(lambda a: routine.native(symmetric(a)), axes)(*operands), 0
+        return jax.vmap(routine.native, axes)(*operands), 0
+    return jax.lax.map(lambda i: _primitive.bind(*member(i), routine=routine), jnp.arange(count)), 0
+
+
+_primitive = Primitive("gpbasis_lapack")
+_primitive.def_abstract_eval(lambda first, *_, routine: first.update(weak_type=False))
+_primitive.def_impl(jax.jit(_primitive.bind, static_argnames="routine"))
+mlir.register_lowering(_primitive, mlir.lower_fun(_anywhere, multiple_results=False))
+mlir.register_lowering(_primitive, mlir.lower_fun(_on_cpu, multiple_results=False), "cpu")
+ad.primitive_jvps[_primitive] = _jvp
+batching.primitive_batchers[_primitive] = _batched

@@ -9,16 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gpbasis.core import lapack
+from gpbasis.core.lapack import Square, symmetric
 from gpbasis.core.tiled import Tiled
-
-Square = Float[Array, "n n"]
 
 # JAX traces a derivative rule on demand, which can be after the boundary has been left.
 exact_products = functools.partial(jax.default_matmul_precision, "highest")
-
-
-def symmetric(lower: Square) -> Square:
-    return jnp.tril(lower) + jnp.tril(lower, -1).T
 
 
 @eqx.filter_custom_jvp

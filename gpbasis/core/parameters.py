@@ -5,9 +5,8 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import ArrayLike
 
 from gpbasis.core.arrays import as_finite
 from gpbasis.core.component import Component, describe, hold_static, replace
@@ -76,7 +75,7 @@ class Free(Parameter):
     def _from_raw(self, raw: Any) -> Any: ...
 
     @abc.abstractmethod
-    def _log_jacobian(self, raw: Array) -> Array: ...
+    def _log_jacobian(self, raw: Any) -> Any: ...
 
     def _check(self, value: np.ndarray, label: str) -> None:
         """Raise if a concrete value is outside the parameter's range."""
@@ -120,7 +119,7 @@ class Positive(Free):
     def _from_raw(self, raw: Any) -> Any:
         return namespace(raw).exp(raw)
 
-    def _log_jacobian(self, raw: Array) -> Array:
+    def _log_jacobian(self, raw: Any) -> Any:
         return raw
 
 
@@ -135,8 +134,20 @@ class Real(Free):
     def _from_raw(self, raw: Any) -> Any:
         return raw
 
-    def _log_jacobian(self, raw: Array) -> Array:
-        return jnp.zeros_like(raw)
+    def _log_jacobian(self, raw: Any) -> Any:
+        return 0 * raw
+
+
+class Latent(Real):
+    """Numbers of order 1 that make up a function and mean nothing alone, like a network's weights.
+
+    They train, but have no place in `params`, and `laplace` holds them at their optimum.
+    """
+
+    __init__ = Free.__init__
+
+    def __repr__(self) -> str:
+        return f"Latent{shape_of(self)}"
 
 
 class Bounded(Free):
@@ -169,9 +180,10 @@ class Bounded(Free):
         low, high = (xp.broadcast_to(end, raw.shape) for end in (self.low, self.high))
         return xp.minimum(low + (high - low) * xp.exp(-xp.logaddexp(0, -raw)), high)
 
-    def _log_jacobian(self, raw: Array) -> Array:
-        log_width = jnp.broadcast_to(jnp.log(self.high - self.low), raw.shape)
-        return log_width + jax.nn.log_sigmoid(raw) + jax.nn.log_sigmoid(-raw)
+    def _log_jacobian(self, raw: Any) -> Any:
+        xp = namespace(raw, self.low, self.high)
+        log_width = xp.broadcast_to(xp.log(self.high - self.low), raw.shape)
+        return log_width - xp.logaddexp(0, raw) - xp.logaddexp(0, -raw)
 
     def __repr__(self) -> str:
         return f"Bounded({', '.join(describe(v) for v in (self.value, self.low, self.high))})"

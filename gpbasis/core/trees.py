@@ -150,11 +150,30 @@ def partition(tree: T) -> tuple[T, T]:
     return eqx.partition(tree, _what_trains(tree, bare_arrays_train=True))
 
 
-def freeze(tree: T) -> T:
-    """The tree with everything that would train made `Fixed`."""
-    plain = map_parameters(lambda parameter: Fixed(parameter.value), tie(tree))
-    trains = _what_trains(plain, bare_arrays_train=True)
-    return jax.tree.map(lambda leaf, free: Fixed(leaf) if free else leaf, plain, trains)
+def with_raw_values(tree: T, raw: Any) -> T:
+    """The tree with everything that trains taken in turn from the vector `raw`."""
+    trainable, rest = partition(tree)
+    leaves, structure = jax.tree.flatten(trainable)
+    ends = np.cumsum([leaf.size for leaf in leaves])
+    pieces = [raw[e - a.size : e].reshape(a.shape) for e, a in zip(ends, leaves, strict=True)]
+    return tie(eqx.combine(jax.tree.unflatten(structure, pieces), rest))
+
+
+def free_parameters(tree: Any) -> list[tuple[KeyPath, Free]]:
+    """The parameters that train, once for each name, in the order of `partition`."""
+    return [(path, node) for path, node in parameters_of(_once(tree)) if isinstance(node, Free)]
+
+
+def freeze(tree: T, spare: Callable[[Parameter], bool] = lambda _: False) -> T:
+    """The tree with everything that would train made `Fixed`, but for the parameters to `spare`."""
+
+    def fix(node: Any, trains: Any) -> Any:
+        if is_parameter(node):
+            return node if spare(node) else Fixed(node.value)
+        return Fixed(node) if trains else node
+
+    tree = tie(tree)
+    return jax.tree.map(fix, tree, _what_trains(tree, bare_arrays_train=True), is_leaf=is_parameter)
 
 
 def resolve(tree: T, dtype: np.dtype) -> T:
@@ -190,15 +209,14 @@ def log_prior(tree: Any) -> Any:
     check_ties(tree)
     with jax.enable_x64(x64_enabled() or not is_traced(tree)):
         total = namespace(tree).zeros((), np.float32)
-        for path, parameter in parameters_of(_once(tree)):
-            if isinstance(parameter, Free) and parameter.prior is not None:
+        for path, parameter in free_parameters(tree):
+            if parameter.prior is not None:
                 if is_unset(parameter):
                     raise ValueError(f"{keystr(path)} has no value yet. Call gb.initialize first.")
                 raw = jnp.asarray(parameter.raw)
                 density = resolve(parameter.prior, raw.dtype).log_prob(parameter.value)
-                total += (jnp.sum(density) + jnp.sum(parameter._log_jacobian(raw))).astype(
-                    raw.dtype
-                )
+                term = jnp.sum(density) + jnp.sum(parameter._log_jacobian(raw))
+                total += term.astype(raw.dtype)
         return to_host(total)
 
 

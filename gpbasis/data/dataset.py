@@ -141,6 +141,14 @@ class Dataset(Component):
 
         return self if self.size <= most else replace(self, kept=tuple(map(thin, self.blocks)))
 
+    def observed_count(self) -> Any:
+        """How many entries of `rows()` count."""
+        return self._stack(self._used()).sum()
+
+    def with_parameters_of(self, other: "Dataset") -> Self:
+        pairs = zip(self.blocks, other.blocks, strict=True)
+        return replace(self, blocks=tuple(own._with_parameters_of(found) for own, found in pairs))
+
     def as_given(self, per_block: Sequence[Any]) -> Any:
         """One thing for each block, alone if the user gave a lone `Obs`."""
         return per_block[0] if self.is_single else list(per_block)

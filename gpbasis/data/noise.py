@@ -1,6 +1,7 @@
 """The forms that an observation's noise can take."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -80,6 +81,13 @@ def check_noise(noise: Any, observed: np.ndarray) -> None:
 
 def is_per_row(noise: Any, shape: tuple[int, ...]) -> bool:
     return any(level.ndim == len(shape) and len(level) > 1 for level in _levels(noise))
+
+
+def map_noise_rows(function: Callable[[Any], Any], noise: Any, shape: tuple[int, ...]) -> Any:
+    """Apply `function` to the arrays of a noise that have one entry for each row of y."""
+    if callable(noise):
+        return noise
+    return jax.tree.map(lambda a: function(a) if a.ndim == len(shape) and len(a) > 1 else a, noise)
 
 
 def known_to_be_zero(noise: Any, shape: tuple[int, ...]) -> np.ndarray:

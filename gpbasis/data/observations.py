@@ -1,20 +1,24 @@
 """`Obs`: what was measured, where, and how well."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from gpbasis.core.arrays import as_real, as_real_or_complex, name_rows
 from gpbasis.core.component import Component, replace
+from gpbasis.core.parameters import Free
 from gpbasis.core.precision import is_traced, namespace, precision_of
-from gpbasis.data.noise import as_noise, check_noise, known_to_be_zero
+from gpbasis.core.trees import is_parameter, parameters_of
+from gpbasis.data.noise import as_noise, check_noise, is_per_row, known_to_be_zero, map_noise_rows
 from gpbasis.data.points import as_optional_operator, as_site_array
 from gpbasis.operators.algebra import LinearOperator
-from gpbasis.operators.sites import Sites, per_row_values
+from gpbasis.operators.sites import Sites, map_per_row, per_row_values
 
 
 class Obs(Component):
@@ -118,6 +122,30 @@ class Obs(Component):
         x = x.reshape(len(x), *self.x.shape[1:])
         joined = replace(self, x=x, y=y, mask=mask, dtype=precision_of(self, other))
         return joined._with_noise(self.noise)
+
+    def _map_rows(self, function: Callable[[Any], Any]) -> Self:
+        """Apply `function`, such as a slice, to every array that has one entry for each row."""
+        x, y, mask = map(function, (self.x, self.y, self.mask))
+        noise = map_noise_rows(function, self.noise, self.y.shape)
+        return replace(self, x=x, y=y, mask=mask, noise=noise, op=map_per_row(function, self.op))
+
+    def _with_parameters_of(self, other: "Obs") -> Self:
+        """These rows, with the noise and operator that were fitted to other rows like them."""
+        noise = other.noise
+        if is_per_row(self.noise, self.y.shape):
+            noise = jax.tree.map(
+                lambda own, found: found if isinstance(own, Free) else own,
+                *(self.noise, noise),
+                is_leaf=is_parameter,
+            )
+        own_rows = iter(per_row_values(self.op))
+        return replace(self, noise=noise, op=map_per_row(lambda _: next(own_rows), other.op))
+
+    @property
+    def _learns_per_row(self) -> bool:
+        """Whether some parameter has a value for each row, so that no row can be added or cut."""
+        parameters = (p for _, p in parameters_of(self.noise) if isinstance(p, Free))
+        return not callable(self.noise) and any(is_per_row(p, self.y.shape) for p in parameters)
 
     def _with_noise(self, noise: Any) -> Self:
         return replace(self, noise=noise, exact_rows=self._count_exact(noise))

@@ -45,7 +45,7 @@ class Descent(NamedTuple):
         optimizer: Any,
         key: PRNGKeyArray | None,
         capacity: int,
-        tolerance: float = 1e-4,
+        tolerance: Any = 1e-4,
     ) -> Self:
         infinity, zero, no = jnp.array(jnp.inf, z.dtype), jnp.int32(0), jnp.array(False)
         history = jnp.full(capacity, jnp.nan, z.dtype)

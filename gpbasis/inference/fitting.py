@@ -16,12 +16,13 @@ from gpbasis.core.component import replace
 from gpbasis.core.precision import boundary, is_traced, to_host
 from gpbasis.core.trees import keep_originals, log_prior, tie
 from gpbasis.data.dataset import Data, Dataset
+from gpbasis.data.padding import padded
 from gpbasis.inference.descent import Descent, advance
 from gpbasis.inference.lbfgs import LBFGS
 from gpbasis.inference.objective import Objective
 from gpbasis.inference.result import ConvergenceWarning, Fit
 from gpbasis.inference.starts import guessed_starts, scattered
-from gpbasis.models.base import Model, prepare, verified_posterior
+from gpbasis.models.base import Model, lengths_for, prepare, verified_posterior
 from gpbasis.models.solution import Solution
 
 _DEFAULT_STEPS = 1000
@@ -81,10 +82,16 @@ def _fit(
     key: PRNGKeyArray | None,
     progress: bool | None,
 ) -> Fit:
-    model, dataset = model._warmed_up(
-        dataset,
-        lambda pilot, rows: _fit(rows, pilot, LBFGS, _PILOT_STEPS, 0, None, progress).posterior,
-    )
+    warm_up = model._warmed_up(dataset)
+    try:
+        pilot, subset = next(warm_up)
+        while True:
+            found = _fit(subset, pilot, LBFGS, _PILOT_STEPS, 0, None, progress).posterior
+            pilot, subset = warm_up.send((found.model, found._dataset))
+    except StopIteration as end:
+        model, given = end.value
+    lengths = lengths_for(model, given)
+    dataset = padded(given, lengths)
     # A history of one capacity for most limits means that a new `steps` compiles nothing.
     capacity = 1 << max(10, steps.bit_length())
     objective, descents = to_host(_begin(model, dataset, key, optimizer, restarts, capacity))
@@ -100,7 +107,10 @@ def _fit(
         best = _search(searched, descents, guesses, steps, optimizer, progress)
         status = bool(best.converged), int(best.step), best.history[: best.step]
     _, solution = _solve(objective, best.best.z)
-    return Fit(verified_posterior(*objective.at(best.best.z), solution), *status)
+    model, dataset = objective.at(best.best.z)
+    return Fit(
+        verified_posterior(model, given.with_parameters_of(dataset), solution, lengths), *status
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
@@ -110,7 +120,7 @@ def _begin(
     """A descent that has yet to move for each guess, and then for each restart."""
     objective, guessed = guessed_starts(model, dataset)
     starts = jnp.concatenate([guessed, scattered(guessed, restarts, key)])
-    tolerance = model._tolerance(dataset)
+    tolerance = model._tolerance(jnp.asarray(dataset.observed_count(), dataset.dtype))
     return objective, jax.vmap(lambda z: Descent.at(z, optimizer, key, capacity, tolerance))(starts)
 
 

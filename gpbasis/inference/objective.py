@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpbasis.core.parameters import Bounded, Free, Positive
+from gpbasis.core.parameters import Bounded, Free, Latent, Positive
 from gpbasis.core.precision import namespace
-from gpbasis.core.trees import is_parameter, log_prior, partition, resolve, tie
+from gpbasis.core.trees import is_parameter, log_prior, partition, resolve, with_raw_values
 from gpbasis.data.dataset import Dataset
 from gpbasis.models.base import Model
 
@@ -20,10 +20,10 @@ Vector = Float[Array, " p"]
 def raw_vector(model: Model, dataset: Dataset) -> Vector:
     """Everything that trains, in its unconstrained coordinates."""
     leaves = jax.tree.leaves(partition((model, dataset))[0])
-    return _join(leaves, dataset.dtype)
+    return join(leaves, dataset.dtype)
 
 
-def _join(arrays: list[Any], dtype: np.dtype) -> Vector:
+def join(arrays: list[Any], dtype: np.dtype) -> Vector:
     return jnp.concatenate([jnp.zeros(0, dtype), *(jnp.ravel(a).astype(dtype) for a in arrays)])
 
 
@@ -51,7 +51,8 @@ class Objective(eqx.Module):
             logarithmic = isinstance(node, Positive | Bounded)
             stride = frozen.stride
             if stride is None:
-                stride = 1 if logarithmic else jnp.where(node.raw == 0, 1, jnp.abs(node.raw))
+                has_units = not (logarithmic or isinstance(node, Latent))
+                stride = jnp.where(node.raw == 0, 1, jnp.abs(node.raw)) if has_units else 1
             reach = log_reach if logarithmic else np.inf
             return [jnp.broadcast_to(a, node.raw.shape) for a in (node.raw, stride, reach)]
 
@@ -60,24 +61,20 @@ class Objective(eqx.Module):
 
         pairs = zip(*map(nodes, partition((model, dataset))), strict=True)
         frames = [frame(node, frozen) for node, frozen in pairs if jax.tree.leaves(node)]
-        return cls(
-            model, dataset, *(_join([f[i] for f in frames], dataset.dtype) for i in range(3))
-        )
+        return cls(model, dataset, *(join([f[i] for f in frames], dataset.dtype) for i in range(3)))
 
     def coordinates(self, raw: Vector) -> Vector:
         return (raw - self.origin) / self.stride
 
     def at(self, z: Vector) -> tuple[Model, Dataset]:
         raw = self.origin + namespace(self, z).clip(self.stride * z, -self.reach, self.reach)
-        trainable, rest = partition((self.model, self.dataset))
-        leaves, structure = jax.tree.flatten(trainable)
-        ends = np.cumsum([leaf.size for leaf in leaves])
-        pieces = [
-            raw[e - leaf.size : e].reshape(leaf.shape) for e, leaf in zip(ends, leaves, strict=True)
-        ]
-        return tie(eqx.combine(jax.tree.unflatten(structure, pieces), rest))
+        return with_raw_values((self.model, self.dataset), raw)
 
     def __call__(self, z: Vector, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
         current = self.at(z)
         model, dataset = resolve(current, z.dtype)
         return model._objective(dataset, key) - log_prior(current)
+
+    def hessian(self, z: Vector) -> Float[Array, "p p"]:
+        of_prior = jax.hessian(lambda z: jnp.asarray(log_prior(self.at(z)), z.dtype))(z)
+        return self.model._hessian(lambda z: resolve(self.at(z), z.dtype), z) - of_prior

@@ -14,6 +14,7 @@ from gpbasis.bases.base import Basis, plain
 from gpbasis.bases.functions import as_basis
 from gpbasis.core.arrays import as_count, as_real_or_complex
 from gpbasis.core.precision import is_traced, namespace, to_host, x64_enabled
+from gpbasis.core.storable import storable
 from gpbasis.data.observations import Obs
 from gpbasis.models.matching import Projection
 from gpbasis.models.posterior import Posterior
@@ -21,6 +22,7 @@ from gpbasis.models.posterior import Posterior
 _MOST_DEFAULT_NODES = 200_000
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Projected(Posterior):
@@ -154,4 +156,4 @@ def _truncation(posterior: Posterior, terms: int) -> Any:
 
 
 def _with_errors(result: Posterior, truncation: Any, quadrature: Any) -> Projected:
-    return Projected(result.model, result._dataset, result._solution, None, truncation, quadrature)
+    return Projected(**vars(result), truncation_error=truncation, quadrature_error=quadrature)

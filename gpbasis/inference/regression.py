@@ -11,11 +11,11 @@ from gpbasis.bases.functions import as_basis
 from gpbasis.core.component import replace
 from gpbasis.core.parameters import Free, as_positive, start
 from gpbasis.core.precision import boundary, is_traced
-from gpbasis.core.trees import freeze, keep_originals, parameters_of, tie
+from gpbasis.core.trees import freeze, parameters_of, tie
 from gpbasis.data.dataset import Data, Dataset
 from gpbasis.inference.fitting import fit
 from gpbasis.inference.objective import Objective, raw_vector
-from gpbasis.models.base import initialize, prepare, verified_posterior, with_starts
+from gpbasis.models.base import initialize, prepare, solved, with_starts
 from gpbasis.models.linear import LinearModel
 from gpbasis.models.matching import Collocation
 from gpbasis.models.posterior import Posterior
@@ -52,7 +52,9 @@ def least_squares(basis: Any, data: Data) -> Posterior:
         return model.condition(data)
     inexact = [b for b in dataset.blocks if b.exact_rows < b.y.size // math.prod(b.outputs)]
     if len(inexact) == 1 and inexact[0].noise is None and math.prod(inexact[0].components) == 1:
-        return _with_one_noise(dataset, model)
+        posterior = solved(dataset, model, _solve_and_estimate)
+        _require_freedom(posterior._solution)
+        return posterior
     return _with_fitted_noises(dataset, model)
 
 
@@ -66,15 +68,6 @@ def _require_freedom(solution: Any) -> None:
             "The noise cannot be estimated, because the terms can meet every row and leave no "
             "degrees of freedom. State the noise, use fewer terms, or use collocate."
         )
-
-
-@boundary
-def _with_one_noise(dataset: Dataset, model: LinearModel) -> Posterior:
-    started, solution = _solve_and_estimate(dataset, model)
-    model, dataset = tie(keep_originals(started, (model, dataset)))
-    posterior = verified_posterior(model, dataset, solution)
-    _require_freedom(solution)
-    return posterior
 
 
 @jax.jit

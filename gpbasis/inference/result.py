@@ -7,10 +7,13 @@ import jax
 import numpy as np
 
 from gpbasis.core.component import describe
+from gpbasis.core.parameters import Latent
 from gpbasis.core.precision import is_traced
+from gpbasis.core.storable import storable
+from gpbasis.core.tables import Table, Tabulated
 from gpbasis.core.trees import parameters_of
 from gpbasis.data.dataset import Data
-from gpbasis.models.base import parameter_key
+from gpbasis.models.base import key_of
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.prediction import Prediction
 
@@ -19,9 +22,10 @@ class ConvergenceWarning(UserWarning):
     """A fit stopped before it had found a minimum."""
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(Tabulated):
     """A fitted model and its posterior.
 
     Attributes:
@@ -54,8 +58,9 @@ class Fit:
         """Every parameter in the data's units, by its `name` or else by its place."""
         dataset = self.posterior._dataset
         return {
-            getattr(parameter, "name", None) or parameter_key(path, dataset): parameter.value
+            key_of(parameter, path, dataset): parameter.value
             for path, parameter in parameters_of((self.model, dataset))
+            if not isinstance(parameter, Latent)
         }
 
     def predict(self, x: Any, *, op: Any = None, noise: Any = False) -> Prediction:
@@ -66,16 +71,17 @@ class Fit:
         """`posterior.plot`."""
         return self.posterior.plot(ax, **options)
 
-    def __repr__(self) -> str:
+    def _for_storage(self) -> tuple[Any, list[Any]]:
+        return self.posterior._for_storage()
+
+    def _table(self) -> Table:
         title = f"Fit of {type(self.model).__name__}"
         if is_traced(self) or np.ndim(self.converged):
-            return f"{title}, traced or batched"
+            return Table(f"{title}, traced or batched", [])
         rows = {"log evidence": f"{self.log_evidence:.4f}"}
         rows |= {name: describe(value) for name, value in self.params.items()}
         if np.any(self.posterior.jitter):
             rows["jitter"] = describe(self.posterior.jitter)
         status = "converged in" if self.converged else "NOT converged after"
         count = sum(b._as_rows(b.mask).any(axis=1).sum() for b in self.posterior._dataset.blocks)
-        width = max(map(len, rows))
-        table = (f"  {name:<{width}}  {text}" for name, text in rows.items())
-        return "\n".join([f"{title} to {count:,} rows: {status} {self.steps} steps", *table])
+        return Table(f"{title} to {count:,} rows: {status} {self.steps} steps", list(rows.items()))

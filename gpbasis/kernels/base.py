@@ -11,8 +11,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jax.tree_util import Partial
+from jaxtyping import Array, Float, PRNGKeyArray
 
+import gpbasis.kernels.features as features
 from gpbasis.core.arrays import in_one_precision
 from gpbasis.core.component import Component, replace
 from gpbasis.core.memory import require_memory
@@ -64,9 +66,9 @@ class Kernel(Component):
         super().__init_subclass__(**kwargs)
         if "__call__" in vars(cls):
             cls.__call__ = _with_plain_arguments(vars(cls)["__call__"])
-            # An inherited fast path would compute the parent's formula.
-            if "_block" not in vars(cls):
-                cls._block = Kernel._block
+            # An inherited shortcut would compute the parent's formula.
+            for shortcut in {"_block", "_features"} - set(vars(cls)):
+                setattr(cls, shortcut, getattr(Kernel, shortcut))
 
     @abc.abstractmethod
     def __call__(self, x: Any, x2: Any) -> Any:
@@ -103,6 +105,10 @@ class Kernel(Component):
     def _block(self, X: Points, X2: Points) -> Block:
         """`__call__` for all pairs. Override it where whole blocks can be had faster."""
         return jax.vmap(lambda x: jax.vmap(lambda x2: self(x, x2))(X2))(X)
+
+    def _features(self, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+        """`count` random features of a resolved kernel. Override it where they are known."""
+        return features.by_interpolation(key, adopt(self), scales, count)
 
     def _check(self, inputs: int) -> None:
         """Refuse points of this many columns, counted after `dims`, if they do not suit."""
@@ -145,6 +151,17 @@ def block(kernel: Kernel, X: Points, X2: Points) -> Block:
     """The matrix of a resolved kernel."""
     kernel, X, X2 = select(kernel, X, X2)
     return kernel._block(X, X2)
+
+
+def random_features(kernel: Kernel, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+    own = replace(kernel, dims=None)._features(key, scales.columns(kernel.dims), count)
+    if kernel.dims is None:
+        return own
+    return features.after(own, Partial(_columns_of, np.array(kernel.dims, np.int32)))
+
+
+def _columns_of(columns: Array, x: Array) -> Array:
+    return x[columns]
 
 
 def diagonal(kernel: Kernel, X: Points) -> Float[Array, " n"]:
@@ -246,6 +263,11 @@ def _flatten(kind: type, kernels: tuple[Any, ...]) -> tuple[Kernel, ...]:
     return tuple(parts)
 
 
+def _features_of_parts(whole: Kernel, key: PRNGKeyArray, *arguments: Any) -> list[Partial]:
+    parts = enumerate(whole._parts())
+    return [random_features(part, jax.random.fold_in(key, i), *arguments) for i, part in parts]
+
+
 class Sum(Kernel):
     """`a + b`: independent functions, added."""
 
@@ -264,6 +286,9 @@ class Sum(Kernel):
     def _block(self, X: Points, X2: Points) -> Block:
         return functools.reduce(operator.add, (block(term, X, X2) for term in self.terms))
 
+    def _features(self, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+        return features.added(_features_of_parts(self, key, scales, count))
+
     def _with_starts(self, scales: Scales) -> Self:
         scales = scales._replace(amplitude=scales.amplitude / math.sqrt(len(self.terms)))
         terms = []
@@ -279,6 +304,10 @@ class Sum(Kernel):
 
     def __repr__(self) -> str:
         return " + ".join(map(repr, self.terms)) if self.dims is None else super().__repr__()
+
+
+def terms_in(kernel: Kernel) -> int:
+    return len(kernel.terms) if isinstance(kernel, Sum) else 1
 
 
 def term_of(kernel: Kernel, index: int) -> Kernel:
@@ -315,6 +344,9 @@ class Product(Kernel):
 
     def _block(self, X: Points, X2: Points) -> Block:
         return functools.reduce(operator.mul, (block(factor, X, X2) for factor in self.factors))
+
+    def _features(self, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+        return features.multiplied(_features_of_parts(self, key, scales, count))
 
     def _with_starts(self, scales: Scales) -> Self:
         carrier = self._carrier()

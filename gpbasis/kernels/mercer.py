@@ -4,15 +4,17 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax.tree_util import Partial
+from jaxtyping import Array, PRNGKeyArray
 
 from gpbasis.bases.base import Basis
 from gpbasis.bases.functions import as_basis
 from gpbasis.core.component import replace
-from gpbasis.core.covariances import as_covariance, check_size
+from gpbasis.core.covariances import as_covariance, check_size, square_root
 from gpbasis.core.parameters import Hyperparameter, as_positive, is_unset, start
-from gpbasis.core.trees import resolve
+from gpbasis.core.trees import adopt, resolve
 from gpbasis.data.scales import Scales
+from gpbasis.kernels import features
 from gpbasis.kernels.base import Block, Kernel, Points
 
 
@@ -46,6 +48,11 @@ class Mercer(Kernel):
             raise TypeError("Mercer needs a real basis.")
         return self._weighted(left) @ right.T
 
+    def _features(self, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+        root = square_root(self.prior_cov, self.basis._size(scales.points.shape[1]))
+        terms = Partial(_whitened_terms, adopt(self.basis), root)
+        return features.mixed(key, terms, count, scales.center())
+
     def _weighted(self, rows: Array) -> Array:
         if self.prior_cov.ndim == 2:
             return rows @ self.prior_cov
@@ -57,3 +64,7 @@ class Mercer(Kernel):
             terms = jax.vmap(resolve(basis, scales.points.dtype)._terms)(scales.probes(32))
             prior_cov = start(prior_cov, scales.amplitude**2 * len(terms) / jnp.sum(terms**2))
         return replace(self, basis=basis, prior_cov=prior_cov)
+
+
+def _whitened_terms(basis: Basis, root: Array, x: Array) -> Array:
+    return resolve(basis, x.dtype)._terms(x) @ root

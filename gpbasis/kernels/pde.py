@@ -2,13 +2,17 @@
 
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
+from jaxtyping import Array, PRNGKeyArray
 
 from gpbasis.core import bessel
 from gpbasis.core.component import replace
 from gpbasis.core.parameters import Hyperparameter, as_known, as_positive_scalar, is_unset, start
 from gpbasis.core.trees import resolve
 from gpbasis.data.scales import Scales
+from gpbasis.kernels import features
 from gpbasis.kernels.base import Kernel
 
 
@@ -17,6 +21,11 @@ def _require_inputs(kernel: Kernel, inputs: int, allowed: tuple[int, ...], meani
         raise ValueError(
             f"{type(kernel).__name__} takes {meaning}, but acts on {inputs} column(s)."
         )
+
+
+def _powers(coefficients: Array, powers: Array, center: Array, radius: Array, x: Array) -> Array:
+    u = (x - center) / radius
+    return jnp.where(u @ u < 1, (coefficients * (u[0] + 1j * u[1]) ** powers).real, jnp.nan)
 
 
 class Harmonic(Kernel):
@@ -47,6 +56,18 @@ class Harmonic(Kernel):
 
     def _check(self, inputs: int) -> None:
         _require_inputs(self, inputs, (2,), "2 inputs")
+
+    def _features(self, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+        # The kernel is 1 + 2 Σₙ Re (z z̄′)ⁿ. Each feature takes one power, from a heavy-tailed law.
+        (choice, phase), dtype = jax.random.split(key), scales.points.dtype
+        uniform = jax.random.uniform(choice, (count,), dtype, jnp.finfo(dtype).eps)
+        power = jnp.floor(4 / uniform) - 4
+        probability = 4 / ((power + 4) * (power + 5))
+        height = self.amplitude * jnp.sqrt(jnp.where(power > 0, 4, 2) / probability)
+        angles = jax.random.uniform(phase, (count,), dtype, 0, 2 * jnp.pi)
+        center = jnp.broadcast_to(0 if self.center is None else self.center, (2,)).astype(dtype)
+        coefficients = height * jnp.exp(1j * angles)
+        return Partial(_powers, coefficients, power.astype(jnp.int32), center, self.radius)
 
     def _with_starts(self, scales: Scales) -> Self:
         if not is_unset(self.radius):
@@ -82,9 +103,19 @@ class Helmholtz(Kernel):
     def _check(self, inputs: int) -> None:
         _require_inputs(self, inputs, (2, 3), "2 or 3 inputs")
 
+    def _features(self, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+        (heading, phase), origin = jax.random.split(key), scales.center()
+        directions = jax.random.normal(heading, (count, len(origin)), origin.dtype)
+        directions /= jnp.linalg.norm(directions, axis=1, keepdims=True)
+        return features.waves(phase, self.wavenumber * directions, self.amplitude, origin)
+
     def _with_starts(self, scales: Scales) -> Self:
         wavenumber = start(self.wavenumber, 1.5 / scales.lengthscale().mean())
         return replace(super()._with_starts(scales), wavenumber=wavenumber)
+
+
+def _decay(rates: Array, onset: Array, x: Array) -> Array:
+    return jnp.exp(-rates * (x[1] - onset))
 
 
 class Heat(Kernel):
@@ -121,6 +152,15 @@ class Heat(Kernel):
 
     def _check(self, inputs: int) -> None:
         _require_inputs(self, inputs, (2,), "the 2 inputs (x, t)")
+
+    def _features(self, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+        (spectrum, phase), origin = jax.random.split(key), scales.center()
+        wavenumbers = jax.random.normal(spectrum, (count,), origin.dtype) / self.lengthscale
+        waves = features.waves(phase, jnp.c_[wavenumbers, 0 * wavenumbers], self.amplitude, origin)
+        onset = jnp.zeros_like(self.amplitude) if self.onset is None else self.onset
+        return features.multiplied(
+            [waves, Partial(_decay, self.diffusivity * wavenumbers**2, onset)]
+        )
 
     def _with_starts(self, scales: Scales) -> Self:
         length, (earliest, _) = scales.columns((0,)).lengthscale()[0], scales.range()[1]

@@ -4,7 +4,8 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax.tree_util import Partial
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpbasis.core.component import replace
 from gpbasis.core.parameters import (
@@ -16,6 +17,7 @@ from gpbasis.core.parameters import (
     start,
 )
 from gpbasis.data.scales import Scales
+from gpbasis.kernels import features
 from gpbasis.kernels.base import Block, Kernel, Points
 from gpbasis.kernels.distances import squared_distances
 
@@ -65,6 +67,14 @@ class Periodic(Kernel):
 
         chords = squared_distances(on_circle(X), on_circle(X2), jnp.tile(radius[0], 2), smooth=True)
         return self.amplitude**2 * jnp.exp(-chords / 2)
+
+    def _features(self, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+        # The spectrum is the difference of two Poisson variables, in multiples of the fundamental.
+        (harmonics, phase), origin = jax.random.split(key), scales.center()
+        rate = jnp.broadcast_to(0.5 / self.lengthscale**2, (2, count, len(origin)))
+        up, down = jax.random.poisson(harmonics, jax.lax.stop_gradient(rate)).astype(origin.dtype)
+        frequencies = 2 * jnp.pi * (up - down) / jnp.broadcast_to(self.period, up.shape)
+        return features.waves(phase, frequencies, self.amplitude, origin)
 
     def _with_starts(self, scales: Scales) -> Self:
         spread, period = scales.spread(), self.period

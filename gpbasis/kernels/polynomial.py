@@ -3,8 +3,10 @@
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax.tree_util import Partial
+from jaxtyping import Array, PRNGKeyArray
 
 from gpbasis.core.arrays import as_count, as_finite
 from gpbasis.core.component import replace
@@ -16,6 +18,7 @@ from gpbasis.core.parameters import (
     is_unset,
 )
 from gpbasis.data.scales import Scales, spread
+from gpbasis.kernels import features
 from gpbasis.kernels.base import Block, Kernel, Points
 
 
@@ -29,6 +32,10 @@ class Constant(Kernel):
 
     def __call__(self, x: Any, x2: Any) -> Any:
         return self.amplitude**2
+
+    def _features(self, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+        still = jnp.zeros((count, scales.points.shape[1]), scales.points.dtype)
+        return features.waves(key, still, self.amplitude, scales.center())
 
 
 class _DotProduct(Kernel):
@@ -55,15 +62,25 @@ class _DotProduct(Kernel):
         self.lengthscale, self.center = lengthscale, as_known(center, f"{name}'s center")
         self.dims = dims
 
-    def _dot(self, x: Array, x2: Array) -> Array:
-        def scaled(points: Array) -> Array:
-            if self.center is not None:
-                points -= jnp.broadcast_to(self.center, points.shape)
-            if self.lengthscale is not None:
-                points /= jnp.broadcast_to(self.lengthscale, points.shape)
-            return points
+    def _scaled(self, points: Array) -> Array:
+        if self.center is not None:
+            points -= jnp.broadcast_to(self.center, points.shape)
+        if self.lengthscale is not None:
+            points /= jnp.broadcast_to(self.lengthscale, points.shape)
+        return points
 
-        return jnp.inner(scaled(x), scaled(x2))
+    def _dot(self, x: Array, x2: Array) -> Array:
+        return jnp.inner(self._scaled(x), self._scaled(x2))
+
+    def _power_features(
+        self, key: PRNGKeyArray, scales: Scales, count: int, offset: Any, degree: int
+    ) -> Partial:
+        terms, point = (
+            Partial(_affine_terms, self, offset, self.amplitude ** (1 / degree)),
+            scales.center(),
+        )
+        keys = jax.random.split(key, degree)
+        return features.multiplied([features.mixed(k, terms, count, point) for k in keys])
 
     def _with_frame(self, scales: Scales) -> Self:
         """With no amplitude stated, x is measured from its centre in units of its spread."""
@@ -85,6 +102,10 @@ class _DotProduct(Kernel):
         return super(_DotProduct, self._with_frame(scales))._with_unit_amplitude(scales)
 
 
+def _affine_terms(kernel: _DotProduct, offset: Any, size: Array, x: Array) -> Array:
+    return size * jnp.append(kernel._scaled(x), offset**0.5)
+
+
 class Linear(_DotProduct):
     """amplitude² · u · u′ with u = (x − center) / lengthscale: planes through `center`.
 
@@ -102,6 +123,9 @@ class Linear(_DotProduct):
 
     def _block(self, X: Points, X2: Points) -> Block:
         return self.amplitude**2 * self._dot(X, X2)
+
+    def _features(self, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+        return self._power_features(key, scales, count, jnp.zeros_like(self.amplitude), 1)
 
 
 class Polynomial(_DotProduct):
@@ -134,3 +158,6 @@ class Polynomial(_DotProduct):
 
     def _block(self, X: Points, X2: Points) -> Block:
         return self.amplitude**2 * (self.offset + self._dot(X, X2)) ** self.degree
+
+    def _features(self, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+        return self._power_features(key, scales, count, self.offset, self.degree)

@@ -7,9 +7,12 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax.tree_util import Partial
+from jaxtyping import Array, PRNGKeyArray
 
 from gpbasis.core.parameters import Hyperparameter, as_positive, as_positive_scalar
+from gpbasis.data.scales import Scales
+from gpbasis.kernels import features
 from gpbasis.kernels.base import Block, Kernel, Points
 from gpbasis.kernels.distances import squared_distances
 
@@ -47,6 +50,22 @@ class Stationary(Kernel):
         r2 = squared_distances(X, X2, self.lengthscale, smooth=self.smoothness > 0)
         return self.amplitude**2 * self.profile(r2)
 
+    def _features(self, key: PRNGKeyArray, scales: Scales, count: int) -> Partial:
+        mix, direction, phase = jax.random.split(key, 3)
+        (_, inputs), dtype = scales.points.shape, scales.points.dtype
+        # A subclass with a profile of its own has another spectrum.
+        owner = next(cls for cls in type(self).__mro__ if "profile" in vars(cls))
+        if "_sharpness" not in vars(owner):
+            return super()._features(key, scales, count)
+        radius = jnp.sqrt(owner._sharpness(self, mix, count, dtype))
+        frequencies = radius[:, None] * jax.random.normal(direction, (count, inputs), dtype)
+        frequencies /= jnp.broadcast_to(self.lengthscale, (1, inputs))
+        return features.waves(phase, frequencies, self.amplitude, scales.center())
+
+    def _sharpness(self, key: PRNGKeyArray, count: int, dtype: Any) -> Array:
+        """Draws of s, such that the profile is the expectation of exp(−s r²/2)."""
+        raise NotImplementedError
+
 
 class RBF(Stationary):
     """amplitude² · exp(−r²/2), for functions that are smooth to all orders.
@@ -60,6 +79,9 @@ class RBF(Stationary):
 
     def profile(self, r2: Array) -> Array:
         return jnp.exp(-r2 / 2)
+
+    def _sharpness(self, key: PRNGKeyArray, count: int, dtype: Any) -> Array:
+        return jnp.ones(count, dtype)
 
 
 class RationalQuadratic(Stationary):
@@ -76,6 +98,9 @@ class RationalQuadratic(Stationary):
     def profile(self, r2: Array) -> Array:
         return jnp.exp(-self.alpha * jnp.log1p(r2 * (0.5 / self.alpha)))
 
+    def _sharpness(self, key: PRNGKeyArray, count: int, dtype: Any) -> Array:
+        return jax.random.gamma(key, self.alpha, (count,), dtype) / self.alpha
+
 
 class _Matern(Stationary):
     """The Matérn kernel of ν = smoothness + ½ (Rasmussen and Williams, 4.16)."""
@@ -85,6 +110,11 @@ class _Matern(Stationary):
     def profile(self, r2: Array) -> Array:
         order = int(self.smoothness)
         return _matern(order, (2 * order + 1) * r2) * (1 / _bessel_coefficients(order)[0])
+
+    def _sharpness(self, key: PRNGKeyArray, count: int, dtype: Any) -> Array:
+        freedom = int(2 * self.smoothness + 1)
+        squares = jnp.sum(jax.random.normal(key, (count, freedom), dtype) ** 2, axis=1)
+        return freedom / jnp.maximum(squares, jnp.finfo(dtype).eps)
 
 
 class Matern12(_Matern):

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -15,24 +15,30 @@ from gpbasis.core.parameters import Positive, start
 from gpbasis.core.precision import boundary, is_traced
 from gpbasis.core.trees import check_ties, keep_originals, map_parameters, resolve, tie
 from gpbasis.data.dataset import Data, Dataset
+from gpbasis.data.padding import Lengths, padded, shared_lengths
 from gpbasis.data.scales import Guess
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.solution import Solution
 
 M = TypeVar("M", bound="Model")
+Problem = tuple["Model", Dataset]
+# Yields problems to fit first, is sent each one fitted, and returns its own with better starts.
+WarmUp = Generator[Problem, tuple[Any, Dataset], Problem]
 
 
 class Model(Component):
     """A prior over functions. Parameters count as they stand, and `None` at its start."""
 
     _honours_exact_rows: ClassVar[bool] = True
+    _takes_masked_rows: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         check_ties(self, lambda path: keystr(path).lstrip("."))
 
     def log_evidence(self, data: Data) -> Any:
         """The log marginal likelihood of the data, in their own units."""
-        evidence = _log_evidence(prepare(self, data), self)
+        dataset = prepare(self, data)
+        evidence = _log_evidence(padded(dataset, lengths_for(self, dataset)), self)
         if not is_traced(evidence) and not np.isfinite(evidence):
             # Conditioning fails too, and can say why.
             self.condition(data)
@@ -40,7 +46,7 @@ class Model(Component):
 
     def condition(self, data: Data) -> Posterior:
         """The posterior given the data, with nothing fitted."""
-        return _condition(prepare(self, data), self)
+        return solved(prepare(self, data), self, start_and_solve)
 
     @abc.abstractmethod
     def _check(self, dataset: Dataset) -> None:
@@ -54,14 +60,13 @@ class Model(Component):
     def _guesses(self, dataset: Dataset) -> list[Guess]:
         """The readings of the data that a fit should compare before it descends."""
 
-    def _warmed_up(
-        self, dataset: Dataset, fit: "Callable[[Model, Dataset], Posterior]"
-    ) -> tuple[Self, Dataset]:
-        """Take starts from the `fit` of cheaper or better-behaved models."""
+    def _warmed_up(self, dataset: Dataset) -> WarmUp:
+        """Take starts from fits of cheaper or better-behaved models."""
+        yield from ()
         return self, dataset
 
-    def _tolerance(self, dataset: Dataset) -> float:
-        """The least gain in log evidence that is worth ten more steps."""
+    def _tolerance(self, rows: Array) -> Any:
+        """The least gain in log evidence that is worth ten more steps, for this many rows."""
         return 1e-4
 
     @abc.abstractmethod
@@ -76,6 +81,22 @@ class Model(Component):
         """What a fit minimises, before priors: a place for penalties and minibatches."""
         return -self._log_evidence(dataset)
 
+    def _hessian(self, at: Callable[[Array], tuple[Self, Dataset]], z: Array) -> Array:
+        """The Hessian of `_objective`, where `at(z)` is the resolved model and dataset."""
+
+        def objective(z: Array) -> Array:
+            model, dataset = at(z)
+            return model._objective(dataset, None)
+
+        def column(direction: Array) -> Array:
+            return jax.jvp(jax.grad(objective), (z,), (direction,))[1]
+
+        return jax.lax.map(column, np.eye(len(z), dtype=z.dtype))
+
+    def _with_design_fixed(self) -> Self:
+        """The model with whatever only shapes its approximation made `Fixed`."""
+        return self
+
     @abc.abstractmethod
     def _solve(self, dataset: Dataset) -> Solution:
         """Called unresolved, since a solution has to leave `jit` holding the model."""
@@ -87,6 +108,11 @@ def parameter_key(path: KeyPath, dataset: Dataset) -> str:
         return keystr(path[1:]).lstrip(".")
     block = keystr(path[2:3]) if len(dataset.blocks) > 1 else ""
     return keystr(path[3:4]).lstrip(".") + block + keystr(path[4:])
+
+
+def key_of(parameter: Any, path: KeyPath, dataset: Dataset) -> str:
+    """A parameter's key in `params`: its name, or else its place."""
+    return getattr(parameter, "name", None) or parameter_key(path, dataset)
 
 
 def prepare(model: Model, data: Data) -> Dataset:
@@ -130,19 +156,28 @@ def _log_evidence(dataset: Dataset, model: Model) -> Array:
 
 
 @jax.jit
-def _solve(dataset: Dataset, model: Model) -> tuple[Any, Solution]:
+def start_and_solve(dataset: Dataset, model: Model) -> tuple[Problem, Solution]:
     model, dataset = with_starts(model, dataset)
     return (model, dataset), model._solve(dataset)
 
 
+def lengths_for(model: Model, dataset: Dataset) -> Lengths | None:
+    return shared_lengths(dataset, model) if model._takes_masked_rows else None
+
+
 @boundary
-def _condition(dataset: Dataset, model: Model) -> Posterior:
-    started, solution = _solve(dataset, model)
-    model, dataset = tie(keep_originals(started, (model, dataset)))
-    return verified_posterior(model, dataset, solution)
+def solved(dataset: Dataset, model: Model, solve: Callable[..., Any]) -> Posterior:
+    """The posterior from a compiled function like `start_and_solve`."""
+    lengths = lengths_for(model, dataset)
+    rows = padded(dataset, lengths)
+    started, solution = solve(rows, model)
+    model, rows = tie(keep_originals(started, (model, rows)))
+    return verified_posterior(model, dataset.with_parameters_of(rows), solution, lengths)
 
 
-def verified_posterior(model: Model, dataset: Dataset, solution: Solution) -> Posterior:
+def verified_posterior(
+    model: Model, dataset: Dataset, solution: Solution, lengths: Lengths | None
+) -> Posterior:
     if not is_traced(solution):
-        solution.verify(dataset)
-    return Posterior(model, dataset, solution)
+        solution.verify(padded(dataset, lengths))
+    return Posterior(model, dataset, solution, lengths)

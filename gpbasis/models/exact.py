@@ -2,16 +2,19 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from gpbasis.bases.base import dense_design
-from gpbasis.core.gaussian import Trend, log_density, whiten
+from gpbasis.core.component import replace
+from gpbasis.core.gaussian import Trend, log_density, log_density_hessian, whiten
 from gpbasis.core.linalg import factorize, inverse, solve
-from gpbasis.core.memory import require_memory
+from gpbasis.core.memory import capacity, require_memory
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.tiled import Band, Panel, Tiled
 from gpbasis.core.trees import adopt, resolve
@@ -20,8 +23,9 @@ from gpbasis.data.dataset import Dataset, Rows
 from gpbasis.kernels.base import Kernel
 from gpbasis.kernels.functionals import cost, cross_covariance, variances
 from gpbasis.models.expansion import Expansion, design_of
+from gpbasis.models.paths import PriorPath
 from gpbasis.models.process import Process, ProcessSolution, conditioned_covariance
-from gpbasis.models.solution import PerOutput
+from gpbasis.models.solution import Draw, DrawRequest, PerOutput
 from gpbasis.operators.sites import Sites
 
 
@@ -51,24 +55,26 @@ class GP(Process):
         )
         super()._check(dataset)
 
-    def _map_outputs(self, dataset: Dataset, function: Any) -> tuple[Array, Any]:
-        """`function(covariance, residual, observed, features, prior)` for each output, scaled to
-        the kernel's size, and the log-Jacobian of that scaling."""
-        rows, scales = dataset.rows(), self._output_scales(dataset.dtype)
-        residual = self._residual(rows)
+    def _problem(self, dataset: Dataset, output: Array) -> tuple[Tiled, Array, Array, Any, Prior]:
+        """One output's covariance, residual, mask, trend features and their prior, all scaled to
+        the kernel's size."""
+        rows, scale = dataset.rows(), self._output_scales(dataset.dtype)[output]
+        seen, noise = (jnp.asarray(a)[:, output] for a in (rows.observed, dataset.noise_variance()))
+        features, prior = None, Prior()
+        if self._trend is not None:
+            features = jnp.where(seen[:, None], design_of(self._trend.basis, rows).T / scale, 0)
+            prior = self._trend._prior(dataset.inputs, output)
+        covariance = _covariance(self.kernel, rows, noise / scale**2, seen)
+        return covariance, self._residual(rows)[:, output] / scale, seen, features, prior
 
-        def scaled(output: Array, scale: Array, residual: Array, noise: Array, seen: Array) -> Any:
-            features, prior = None, Prior()
-            if self._trend is not None:
-                features = jnp.where(seen[:, None], design_of(self._trend.basis, rows).T / scale, 0)
-                prior = self._trend._prior(dataset.inputs, output)
-            covariance = _covariance(self.kernel, rows, noise / scale**2, seen)
-            return function(covariance, residual / scale, seen, features, prior)
+    def _log_jacobian(self, dataset: Dataset) -> Array:
+        """What that scaling adds to the log evidence."""
+        scales = self._output_scales(dataset.dtype)
+        return -jnp.sum(jnp.where(dataset.rows().observed, jnp.log(scales)[None], 0))
 
-        outputs = np.arange(len(scales), dtype=np.int32)
-        noise = dataset.noise_variance()
-        results = map_leading(scaled, outputs, scales, residual.T, noise.T, rows.observed.T)
-        return -jnp.sum(jnp.where(rows.observed, jnp.log(scales)[None], 0)), results
+    def _map_outputs(self, dataset: Dataset, function: Any) -> Any:
+        outputs = np.arange(self._outputs, dtype=np.int32)
+        return map_leading(lambda output: function(*self._problem(dataset, output)), outputs)
 
     def _log_evidence(self, dataset: Dataset) -> Float[Array, ""]:
         def evidence(
@@ -81,8 +87,18 @@ class GP(Process):
             trend = None if features is None else Trend(features, prior.flat)
             return log_density(covariance, residual, seen, trend)
 
-        log_jacobian, evidences = self._map_outputs(dataset, evidence)
-        return log_jacobian + jnp.sum(evidences)
+        return self._log_jacobian(dataset) + jnp.sum(self._map_outputs(dataset, evidence))
+
+    def _hessian(self, at: Callable[[Array], tuple[Self, Dataset]], z: Array) -> Array:
+        size = jax.eval_shape(lambda z: at(z)[1].rows().values, z).shape[0]
+        if self._trend is not None or 4 * len(z) * size**2 * z.dtype.itemsize > capacity():
+            return super()._hessian(at, z)
+
+        def of_output(output: Array) -> Array:
+            return log_density_hessian(lambda z: GP._problem(*at(z), output)[:3], z)
+
+        hessians = map_leading(of_output, np.arange(self._outputs, dtype=np.int32))
+        return -jnp.sum(hessians, axis=0) - jax.hessian(lambda z: GP._log_jacobian(*at(z)))(z)
 
     def _solve(self, dataset: Dataset) -> "ExactSolution":
         def condition(covariance: Tiled, residual: Array, *others: Any) -> Any:
@@ -96,15 +112,13 @@ class GP(Process):
             return factor, jitter, whitened, weights, misfit
 
         plain, resolved = resolve((self, dataset), dataset.dtype)
-        log_jacobian, (factor, jitter, whitened, weights, misfit) = plain._map_outputs(
-            resolved, condition
-        )
+        factor, jitter, whitened, weights, misfit = plain._map_outputs(resolved, condition)
         trend, found = None, whitened.weights
         if self._trend is not None:
             trend = Expansion(self._trend.basis, found.mean, found.root, found.determined)
         rows = resolved.rows()
         return ExactSolution(
-            log_evidence=log_jacobian + jnp.sum(whitened.log_density),
+            log_evidence=plain._log_jacobian(resolved) + jnp.sum(whitened.log_density),
             jitter=jitter,
             prior=self,
             sites=adopt(rows.sites),
@@ -160,7 +174,7 @@ class ExactSolution(ProcessSolution[GP]):
         return sum(len(sites) * sites.evaluations for sites in self.sites)
 
     def _cross_covariance(self, sites: Sites) -> Float[Array, "n m"]:
-        kernel, groups = resolve((self.prior.kernel, self.sites), self.factor.dtype)
+        kernel, groups = resolve((self.prior.kernel, self.sites), self.weights.dtype)
         return jnp.concatenate([cross_covariance(kernel, group, sites) for group in groups])
 
     def _whiten(self, sites: Sites) -> tuple[Float[Array, "q n m"], Float[Array, "q p m"]]:
@@ -202,6 +216,26 @@ class ExactSolution(ProcessSolution[GP]):
             return conditioned_covariance(scale**2 * before, whitened, from_trend)
 
         return map_leading(remaining, *self._whiten(sites), scale)
+
+    def drawn(self, key: PRNGKeyArray, request: DrawRequest) -> Draw:
+        for_path, for_noise, for_trend = jax.random.split(key, 3)
+        scale, rows = self._plain()[1], request.dataset.rows()
+        path = PriorPath.drawn(for_path, request, scale)
+        noise = request.dataset.noise_variance() / scale[None] ** 2
+        size = jnp.concatenate([variances(request.model.kernel, s) for s in rows.sites])
+        noise += self.jitter[None] * (size[:, None] + noise)
+        seen = jnp.concatenate([path.at(sites) for sites in rows.sites]) / scale[None]
+        seen += jnp.sqrt(noise) * jax.random.normal(for_noise, noise.shape, noise.dtype)
+        residual = self.whitened_residual - map_leading(solve, self.factor, seen.T * self.observed)
+        trend = self.trend
+        if trend is not None and self.whitened_features is not None:
+            change = trend.deviations(for_trend, 1)
+            trend = trend.moved(change[..., 0])
+            residual -= (self.whitened_features @ change)[..., 0]
+        weights = map_leading(functools.partial(solve, transpose=True), self.factor, residual)
+        # Without the factor, a draw takes O(n) memory.
+        drawn = replace(self, weights=weights, trend=trend, factor=None)
+        return Draw(drawn, path.only(request.term))
 
     def leave_one_out(self, dataset: Dataset) -> tuple[PerOutput, PerOutput]:
         # Rasmussen and Williams, 5.12.

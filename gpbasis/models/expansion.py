@@ -10,12 +10,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, PRNGKeyArray
 
 from gpbasis.bases.base import Basis, dense_design, design
+from gpbasis.core.component import replace
 from gpbasis.core.memory import require_memory
+from gpbasis.core.storable import storable
 from gpbasis.core.streaming import chunk_size, map_chunks, map_leading
 from gpbasis.core.streams import Chunk, Stream
 from gpbasis.core.trees import resolve
 from gpbasis.data.dataset import Dataset, Rows
-from gpbasis.models.solution import PerOutput, Solution
+from gpbasis.models.solution import Draw, DrawRequest, PerOutput, Solution
 from gpbasis.operators.sites import Sites, per_row_values
 
 
@@ -87,6 +89,7 @@ def by_row(function: Any, sites: Sites, width: int) -> Any:
     return jax.tree.map(lambda a: a.reshape(len(sites) * sites.width, *a.shape[2:]), results)
 
 
+@storable
 class Expansion(eqx.Module):
     """For each output, coefficients of mean `coef` and covariance root · middle · rootᴴ."""
 
@@ -108,6 +111,17 @@ class Expansion(eqx.Module):
 
     def covariance(self) -> Inexact[Array, "q p p"]:
         return self.inner(self.root, self.root, "qip,qjp->qij")
+
+    def deviations(self, key: PRNGKeyArray, count: int) -> Inexact[Array, "q p n"]:
+        """Draws of the coefficients, less their mean."""
+        white = jax.random.normal(key, (*self.root.shape[::2], count), self.coef.dtype)
+        if self.middle is not None:
+            values, vectors = jnp.linalg.eigh(self.middle)
+            white = vectors @ (jnp.sqrt(jnp.maximum(values, 0))[..., None] * white)
+        return self.root @ white
+
+    def moved(self, change: Inexact[Array, "q p"]) -> Self:
+        return replace(self, coef=self.coef + change)
 
     def verify(self, dataset: Dataset) -> None:
         if not np.all(self.determined):
@@ -205,13 +219,11 @@ class WeightSolution(Solution):
         return self.fitted.coef.shape[1]
 
     def deviations(self, key: PRNGKeyArray, sites: Sites, count: int) -> Array:
-        outputs, size = self.fitted.coef.shape
-        white = jax.random.normal(key, (outputs, size, count), self.fitted.coef.dtype)
-        if self.fitted.middle is not None:
-            values, vectors = jnp.linalg.eigh(self.fitted.middle)
-            white = vectors @ (jnp.sqrt(jnp.maximum(values, 0))[..., None] * white)
         rows = dense_design(self.fitted.plain_basis(), sites)
-        return jnp.einsum("qpn,pm->qnm", self.fitted.root @ white, rows)
+        return jnp.einsum("qpn,pm->qnm", self.fitted.deviations(key, count), rows)
+
+    def drawn(self, key: PRNGKeyArray, request: DrawRequest) -> Draw:
+        return Draw(replace(self, fitted=self.fitted.moved(self.fitted.deviations(key, 1)[..., 0])))
 
     def leave_one_out(self, dataset: Dataset) -> tuple[PerOutput, PerOutput]:
         if self.fitted.middle is not None:

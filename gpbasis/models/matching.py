@@ -126,6 +126,8 @@ class Projection(_Matching):
     quadrature_weights: Any
     orthonormal: bool = eqx.field(static=True)
 
+    _takes_masked_rows: ClassVar[bool] = False
+
     @property
     def _normal_matrix_is_identity(self) -> bool:
         return self.orthonormal

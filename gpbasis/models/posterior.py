@@ -17,17 +17,20 @@ from gpbasis.core.component import replace
 from gpbasis.core.memory import require_memory
 from gpbasis.core.parameters import Free
 from gpbasis.core.precision import boundary, is_traced, to_host
+from gpbasis.core.storable import storable
 from gpbasis.core.streaming import call_in_batches
 from gpbasis.core.trees import map_parameters, resolve, same, tie
 from gpbasis.data.dataset import Data, Dataset
 from gpbasis.data.noise import as_noise, check_noise, is_per_row, noise_variance
+from gpbasis.data.padding import Lengths, padded
 from gpbasis.data.points import as_queries
 from gpbasis.models.expansion import Expansion, by_row
 from gpbasis.models.prediction import Prediction
-from gpbasis.models.solution import Solution
+from gpbasis.models.solution import Draw, DrawRequest, Solution
 from gpbasis.operators.sites import Sites, per_row_values
 
 
+@storable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
@@ -40,6 +43,8 @@ class Posterior:
     model: Any
     _dataset: Dataset
     _solution: Solution
+    # How the data were padded for the solve.
+    _lengths: Lengths | None = dataclasses.field(metadata={"static": True})
     _term: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
@@ -124,6 +129,17 @@ class Posterior:
         return _sample(self._solution, key, sites, shape) if rows else np.zeros(shape, self.dtype)
 
     @boundary
+    def sample_function(self, key: PRNGKeyArray, *, features: int = 1024) -> "SampledFunction":
+        """One draw as a function `f(x, op=None)`, which is differentiable and has no memory.
+
+        A GP's draws have the posterior's mean and covariance. Each is made of this many random
+        features, so it repeats itself only far beyond the data.
+        """
+        count, rows = as_count(features, "features", least=1), padded(self._dataset, self._lengths)
+        draw = _draw(self._solution, key, self.model, rows, self._term, count)
+        return SampledFunction(dataclasses.replace(self, _solution=draw.solution), draw.prior_path)
+
+    @boundary
     def loo(self, *, noise: bool = True) -> Prediction | list[Prediction]:
         """Each observation as predicted from all the others, with the parameters as they are.
 
@@ -132,7 +148,9 @@ class Posterior:
         """
         if self._term is not None:
             raise ValueError("A component does not predict observations: call loo on the whole.")
-        return self._dataset.as_given(_leave_one_out(self._solution, self._dataset, noise))
+        found = to_host(_leave_one_out(self._solution, padded(self._dataset, self._lengths), noise))
+        pairs = zip(found, (len(block.y) for block in self._dataset.blocks), strict=True)
+        return self._dataset.as_given([Prediction(p.mean[:n], p.var[:n]) for p, n in pairs])
 
     def update(self, data: Data) -> "Posterior":
         """The posterior with more data and the same parameters. `noise=None` takes the data's."""
@@ -174,6 +192,9 @@ class Posterior:
     def __repr__(self) -> str:
         term = "" if self._term is None else f", component={self._term}"
         return f"Posterior({self.model!r}, rows={self._dataset.size}{term})"
+
+    def _for_storage(self) -> tuple[Any, list[Any]]:
+        return self.model, list(self._dataset.blocks)
 
     def _basis(self) -> Any:
         basis = getattr(self.model, "basis", None)
@@ -256,7 +277,25 @@ class Posterior:
         )
 
 
-def _by_site(function: Any, solution: Solution, sites: Sites) -> Any:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SampledFunction:
+    """One function drawn from a posterior. It takes x and `op` as the posterior does."""
+
+    _source: Posterior
+    _prior_path: Any
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._source.dtype
+
+    @boundary
+    def __call__(self, x: Any, *, op: Any = None) -> Any:
+        mean = functools.partial(_mean, Draw(self._source._solution, self._prior_path))
+        return self._source._stream(mean, *self._source._queries(x, op))
+
+
+def _by_site(function: Any, solution: Solution | Draw, sites: Sites) -> Any:
     """A function of rows, at all sites in chunks, as `(site, output, component)`."""
     sites = resolve(sites, sites.x.dtype)
     results = by_row(function, sites, solution.width * sites.evaluations)
@@ -272,7 +311,7 @@ def _interleaved(blocks: Array, width: int) -> Array:
 
 
 @jax.jit
-def _mean(solution: Solution, sites: Sites) -> Array:
+def _mean(solution: Solution | Draw, sites: Sites) -> Array:
     return _by_site(solution.mean, solution, sites)
 
 
@@ -303,6 +342,15 @@ def _sample(solution: Solution, key: PRNGKeyArray, sites: Sites, shape: tuple[in
     deviations = solution.deviations(key, resolve(sites, sites.x.dtype), shape[0])
     deviations = deviations.reshape(len(deviations), shape[0], len(sites), sites.width)
     return (_mean(solution, sites)[None] + jnp.moveaxis(deviations, 0, 2)).reshape(shape)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _draw(
+    solution: Solution, key: PRNGKeyArray, model: Any, dataset: Dataset, term: Any, features: int
+) -> Draw:
+    return solution.drawn(
+        key, DrawRequest(*resolve((model, dataset), dataset.dtype), term, features)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=2)

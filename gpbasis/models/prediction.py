@@ -23,7 +23,12 @@ class Prediction(Component):
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The lower and upper ends of the central interval of this probability."""
-        if not 0 < level < 1:
-            raise ValueError(f"level is a probability between 0 and 1, such as 0.95, not {level}.")
-        half_width = float(scipy.special.ndtri((1 + level) / 2)) * self.std
+        half_width = normal_quantile(level) * self.std
         return self.mean - half_width, self.mean + half_width
+
+
+def normal_quantile(level: float) -> float:
+    """How many standard deviations to either side hold this much probability."""
+    if not 0 < level < 1:
+        raise ValueError(f"level is a probability between 0 and 1, such as 0.95, not {level}.")
+    return float(scipy.special.ndtri((1 + level) / 2))

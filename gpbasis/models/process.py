@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from gpbasis.bases.base import Basis, dense_design
 from gpbasis.core.arrays import as_finite
 from gpbasis.core.component import replace
-from gpbasis.core.linalg import symmetric
+from gpbasis.core.lapack import symmetric
 from gpbasis.core.parameters import Hyperparameter, Parameter, Real, as_positive, shape_of, start
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.trees import adopt, resolve

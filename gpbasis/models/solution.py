@@ -1,7 +1,7 @@
 """What a model must compute once, so that `Posterior` can answer every question."""
 
 import abc
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,30 @@ from gpbasis.data.dataset import Dataset
 from gpbasis.operators.sites import Sites
 
 PerOutput = Inexact[Array, "m q"]
+
+
+class DrawRequest(NamedTuple):
+    """The resolved model and data behind a solution, its component, and how many features."""
+
+    model: Any
+    dataset: Dataset
+    term: int | None
+    features: int
+
+
+class Draw(Resident):
+    """The mean of a solution with drawn weights, plus any draw from the prior."""
+
+    solution: "Solution"
+    prior_path: Any = None
+
+    @property
+    def width(self) -> int:
+        return self.solution.width
+
+    def mean(self, sites: Sites) -> PerOutput:
+        value = self.solution.mean(sites)
+        return value if self.prior_path is None else value + self.prior_path.at(sites)
 
 
 class Solution(Resident):
@@ -56,6 +80,10 @@ class Solution(Resident):
         covariance, magnitude = self.joint(sites)
         white = jax.random.normal(key, (len(magnitude), count, magnitude.shape[1]), magnitude.dtype)
         return map_leading(colour, covariance, magnitude, white)
+
+    @abc.abstractmethod
+    def drawn(self, key: PRNGKeyArray, request: DrawRequest) -> Draw:
+        """One function from the posterior."""
 
     @abc.abstractmethod
     def leave_one_out(self, dataset: Dataset) -> tuple[PerOutput, PerOutput]:

@@ -6,14 +6,13 @@ Either way, u follows from the weight-space solve.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpbasis.bases.base import dense_design
 from gpbasis.core.arrays import as_count, as_finite
@@ -29,6 +28,7 @@ from gpbasis.core.parameters import (
     shape_of,
     start,
 )
+from gpbasis.core.storable import storable
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.streams import Chunk, Design, Stream
 from gpbasis.core.tiled import Tiled
@@ -39,18 +39,19 @@ from gpbasis.data.observations import Obs
 from gpbasis.data.scales import Scales
 from gpbasis.kernels.base import Kernel, block
 from gpbasis.kernels.functionals import cross_covariance, variances
-from gpbasis.models.base import Model
+from gpbasis.models.base import WarmUp
 from gpbasis.models.exact import GP
 from gpbasis.models.expansion import Expansion, by_row, stream_over
 from gpbasis.models.inducing import cluster_centers, correlation_lengths
-from gpbasis.models.posterior import Posterior
+from gpbasis.models.paths import PriorPath
 from gpbasis.models.process import Process, ProcessSolution, conditioned_covariance
-from gpbasis.models.solution import PerOutput
+from gpbasis.models.solution import Draw, DrawRequest, PerOutput
 from gpbasis.operators.sites import Sites
 
 _PILOT_ROWS = 1024
 
 
+@storable
 class _Summary(eqx.Module):
     """The pseudo-inputs, and W."""
 
@@ -103,9 +104,7 @@ class _Sparse(Process):
         if (shape := shape_of(self.inducing)) and (*shape, 1)[1] != dataset.inputs:
             raise ValueError(f"inducing has shape {shape}, but x has {dataset.inputs} column(s).")
 
-    def _warmed_up(
-        self, dataset: Dataset, fit: Callable[[Model, Dataset], Posterior]
-    ) -> tuple[Self, Dataset]:
+    def _warmed_up(self, dataset: Dataset) -> WarmUp:
         needs_kernel = any(is_unset(parameter) for _, parameter in parameters_of(self.kernel))
         needs_floor = not self._is_variational and any(b.noise is None for b in dataset.blocks)
         if not (needs_kernel or needs_floor):
@@ -114,7 +113,7 @@ class _Sparse(Process):
         # A sparse model has a floor under its noise, so it takes rows that an exact one refuses.
         inexact = tuple(b._with_noise(None) if b.exact_rows else b for b in dataset.blocks)
         exact = replace(GP(self.kernel, self.mean), output_scale=self.output_scale)
-        pilot = fit(exact, replace(dataset, blocks=inexact).thinned(_PILOT_ROWS))
+        pilot, subset = yield exact, replace(dataset, blocks=inexact).thinned(_PILOT_ROWS)
 
         def with_noise(block: Obs, found: Obs) -> Obs:
             if block.noise is None and not self._is_variational:
@@ -122,32 +121,34 @@ class _Sparse(Process):
                 # pseudo-input. A subset can mistake detail for noise, and so gives a lower floor.
                 sd = found.noise.value
                 floor = sd * (1 if dataset.size <= _PILOT_ROWS else 0.5)
-                found = replace(found, noise=Bounded(1.5 * sd, floor, 1e12 * sd))
+                floored = replace(Bounded(1.5 * sd, floor, 1e12 * sd), implicit=True)
+                found = replace(found, noise=floored)
             noise = block.noise if block.exact_rows else found.noise
             return replace(block, noise=noise, op=found.op if needs_kernel else block.op)
 
-        pairs = zip(dataset.blocks, pilot._dataset.blocks, strict=True)
+        pairs = zip(dataset.blocks, subset.blocks, strict=True)
         blocks = tuple(with_noise(b, f) if needs_kernel or b.noise is None else b for b, f in pairs)
         dataset = replace(dataset, blocks=blocks)
         if not needs_kernel:
             return self, dataset
         # A mean that follows the data should follow all of them.
-        mean = self.mean if self.mean is None or self._trend is not None else pilot.model.mean
-        started = replace(
-            self, kernel=pilot.model.kernel, mean=mean, output_scale=pilot.model.output_scale
-        )
+        mean = self.mean if self.mean is None or self._trend is not None else pilot.mean
+        started = replace(self, kernel=pilot.kernel, mean=mean, output_scale=pilot.output_scale)
         if self._is_variational or is_unset(self.inducing) or not isinstance(self.inducing, Real):
             return started, dataset
         # FITC strands pseudo-inputs that start badly placed, where VFE spreads them over the data.
         bound = replace(
             VFE(freeze(started.kernel), self.inducing, mean), output_scale=started.output_scale
         )
-        return replace(started, inducing=fit(bound, dataset).model.inducing), dataset
+        bound, _ = yield bound, dataset
+        return replace(started, inducing=bound.inducing), dataset
 
-    def _tolerance(self, dataset: Dataset) -> float:
+    def _tolerance(self, rows: Array) -> Array:
         # Pseudo-inputs can creep on for ever, long after predictions have stopped improving.
-        rows = dataset.size * math.prod(dataset.outputs)
-        return max(1e-4, min(3e-4 * rows, 3e-8 * rows**2)) if self._is_variational else 3e-4 * rows
+        return jnp.clip(3e-8 * rows**2, 1e-4, 3e-4 * rows) if self._is_variational else 3e-4 * rows
+
+    def _with_design_fixed(self) -> Self:
+        return replace(self, inducing=freeze(self.inducing))
 
     def _with_own_starts(self, scales: Scales) -> Self:
         inducing = self.inducing
@@ -323,6 +324,18 @@ class SparseSolution(ProcessSolution[_Sparse]):
             return conditioned_covariance(scale**2 * before, scale * features, spread)
 
         return map_leading(remaining, scales, self._spread(sites, features))
+
+    def drawn(self, key: PRNGKeyArray, request: DrawRequest) -> Draw:
+        (for_path, for_weights), (prior, scale) = jax.random.split(key), self._plain()
+        path = PriorPath.drawn(for_path, request, scale)
+        white = jax.random.normal(for_weights, self.coef.shape, self.coef.dtype)
+        change = jnp.einsum("qjk,qk->qj", self.root, white)
+        at_anchors = path.at(Sites(self.summary.points)).T / scale[:, None]
+        whitening = self.summary.whitening
+        weights = (change[:, : prior.count] - at_anchors @ whitening.T) @ whitening
+        trend = None if self.trend is None else self.trend.moved(change[:, prior.count :])
+        drawn = replace(self, kernel_weights=self.kernel_weights + weights, trend=trend)
+        return Draw(drawn, path.only(request.term))
 
     def leave_one_out(self, dataset: Dataset) -> tuple[PerOutput, PerOutput]:
         (prior, scale), rows = self._plain(), dataset.rows()

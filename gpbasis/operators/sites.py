@@ -18,19 +18,19 @@ from gpbasis.operators.integrals import Integral, PerRow
 T = TypeVar("T")
 
 
-def _is_per_row(node: Any) -> bool:
+def is_row_data(node: Any) -> bool:
     return isinstance(node, PerRow)
 
 
 def per_row_values(op: LinearOperator | None) -> list[Any]:
-    return [node.values for node in jax.tree.leaves(op, is_leaf=_is_per_row) if _is_per_row(node)]
+    return [node.values for node in jax.tree.leaves(op, is_leaf=is_row_data) if is_row_data(node)]
 
 
 def map_per_row(function: Callable[[Any], Any], op: T) -> T:
     def visit(node: Any) -> Any:
-        return PerRow(function(node.values)) if _is_per_row(node) else node
+        return PerRow(function(node.values)) if is_row_data(node) else node
 
-    return jax.tree.map(visit, op, is_leaf=_is_per_row)
+    return jax.tree.map(visit, op, is_leaf=is_row_data)
 
 
 class Picked(LinearOperator):
@@ -110,10 +110,10 @@ class Sites(Component):
 
     def each(self, function: Callable[[Any, Array], T], out_axes: Any = 0) -> T:
         """`function(op, x)` for each site."""
-        own, shared = eqx.partition(self.op, _is_per_row, is_leaf=_is_per_row)
+        own, shared = eqx.partition(self.op, is_row_data, is_leaf=is_row_data)
 
         def at(own: Any, x: Array) -> T:
-            return function(eqx.combine(own, shared, is_leaf=_is_per_row), x)
+            return function(eqx.combine(own, shared, is_leaf=is_row_data), x)
 
         return jax.vmap(at, out_axes=out_axes)(own, self.x)
 

@@ -1,0 +1,228 @@
+"""The Laplace approximation: a Gaussian over the hyperparameters, about their optimum."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from gpbasis.core.arrays import as_count
+from gpbasis.core.parameters import Free
+from gpbasis.core.precision import boundary, is_traced, namespace, to_host
+from gpbasis.core.storable import storable
+from gpbasis.core.tables import Table, Tabulated
+from gpbasis.core.trees import free_parameters, log_prior, with_raw_values
+from gpbasis.data.padding import padded
+from gpbasis.inference.curvature import Curvature, Spread, curvature, hyperparameters_only, spread
+from gpbasis.inference.result import Fit
+from gpbasis.models.base import Problem, key_of
+from gpbasis.models.posterior import Posterior
+from gpbasis.models.prediction import Prediction, normal_quantile
+
+
+@storable
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Laplace(Tabulated):
+    """Error bars on the hyperparameters of a fit.
+
+    Attributes:
+        fit: The fit.
+        hessian: That of −(log evidence + log prior), in the unconstrained coordinates: the
+            logarithm of a `Positive`, the logit of a `Bounded`, and a `Real` itself.
+    """
+
+    fit: Fit
+    hessian: Any
+    _spread: Spread
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.fit.posterior.dtype
+
+    @property
+    def names(self) -> list[str]:
+        """The rows of `hessian` and `cov`, such as `kernel.lengthscale[1]`."""
+        return [
+            key + (str(list(index)) if index else "")
+            for key, parameter in self._parameters().items()
+            for index in np.ndindex(parameter.raw.shape)
+        ]
+
+    @property
+    def cov(self) -> Any:
+        """The inverse of `hessian`. What is undetermined has infinite variance, and 0 beside."""
+        return self._spread.covariance
+
+    @property
+    def undetermined(self) -> list[str]:
+        """The `names` that the data leave free to slide."""
+        return [n for n, flat in zip(self.names, self._spread.undetermined, strict=True) if flat]
+
+    @property
+    def is_minimum(self) -> Any:
+        """Under `jit` or `vmap`, where `laplace` cannot raise, whether the rest can be trusted."""
+        return self._spread.is_minimum
+
+    @property
+    def std(self) -> dict[str, Any]:
+        """Standard errors in the data's units, keyed as in `params`. Undetermined is infinite."""
+        return standard_errors(self._parameters(), self.cov)
+
+    def interval(self, level: float = 0.95) -> dict[str, tuple[Any, Any]]:
+        """The ends of each central interval. They respect a parameter's range, unlike ± `std`."""
+        reach = normal_quantile(level) * self.cov.diagonal() ** 0.5
+        low, high = (self._values_at(sign * reach) for sign in (-1, 1))
+        return {key: (low[key], high[key]) for key in low}
+
+    def sample(self, key: PRNGKeyArray, n: int = 1) -> dict[str, Any]:
+        """n draws of each hyperparameter, along a leading axis. Flat directions stay put."""
+        return self._values_at(self._offsets(key, as_count(n, "n")))
+
+    @property
+    @boundary
+    def log_evidence(self) -> Any:
+        """log p(data), with the hyperparameters integrated over their priors."""
+        if without := [key for key, p in self._parameters().items() if p.prior is None]:
+            raise ValueError(
+                f"The evidence needs a prior on every free parameter, and {', '.join(without)} "
+                "lack(s) one. Write gb.Positive(prior=...), or gb.Fixed(value)."
+            )
+        if not is_traced(self) and self.undetermined:
+            raise ValueError(
+                f"The evidence diverges: not even the priors fix {', '.join(self.undetermined)}."
+            )
+        log_volume = namespace(self).linalg.slogdet(self.hessian / (2 * math.pi))[1] / -2
+        return self.fit.log_evidence + log_prior(self._problem()) + log_volume
+
+    @boundary
+    def predict(self, x: Any, *, op: Any = None, noise: Any = False) -> Prediction:
+        """The moments of `fit.predict` over the hyperparameters, never narrower than its own.
+
+        They are right to second order. That takes a solve at one standard deviation to either
+        side along each principal axis.
+        """
+        center, problem = self.fit.predict(x, op=op, noise=noise), self._problem()
+        mean, added = center.mean, 0 * center.var
+
+        def at(shift: Any) -> Prediction:
+            model, dataset = _shifted(problem, shift)
+            return model.condition(dataset.as_given(dataset.blocks)).predict(x, op=op, noise=noise)
+
+        for axis in self._spread.axes.T:
+            if is_traced(axis) or axis.any():
+                up, down = at(axis), at(-axis)
+                bend = (up.mean + down.mean) / 2 - center.mean
+                mean = mean + bend
+                added = added + abs(up.mean - down.mean) ** 2 / 4 + 2 * abs(bend) ** 2
+                added = added + (up.var + down.var) / 2 - center.var
+        return Prediction(mean, center.var + namespace(added).maximum(added, 0))
+
+    def _for_storage(self) -> tuple[Any, list[Any]]:
+        return self.fit._for_storage()
+
+    @boundary
+    def _offsets(self, key: PRNGKeyArray, count: int) -> Any:
+        return jax.random.normal(key, (count, len(self.cov)), self.dtype) @ self._spread.axes.T
+
+    def _problem(self) -> Problem:
+        return hyperparameters_only(self.fit.model, self.fit.posterior._dataset)
+
+    def _parameters(self) -> dict[str, Free]:
+        return keyed_parameters(self._problem())
+
+    def _values_at(self, shift: Any) -> dict[str, Any]:
+        """Natural values at these offsets from the optimum, which lie along the last axis."""
+
+        def value(parameter: Free, offset: Any) -> Any:
+            return parameter._from_raw(
+                namespace(parameter).broadcast_to(parameter.raw, offset.shape) + offset
+            )
+
+        with np.errstate(over="ignore"):
+            return _by_parameter(value, self._parameters(), shift)
+
+    def _table(self) -> Table:
+        title = f"Laplace approximation for {type(self.fit.model).__name__}"
+        if is_traced(self) or self.hessian.ndim != 2:
+            return Table(f"{title}, traced or batched", [])
+        intervals, rows = self.interval(0.95), []
+        for key, error in self.std.items():
+            columns = (self.fit.params[key], error, *intervals[key])
+            for value, sd, low, high in zip(*map(np.ravel, columns), strict=True):
+                # Enough digits to show two of the error's.
+                digits = int(np.clip(np.log10(abs(value) / sd + 1), 1, 13)) + 3
+                known = f"{sd:.2g}", f"{low:.{digits}g} to {high:.{digits}g}"
+                rows.append(
+                    [f"{value:.{digits}g}", *(known if sd < np.inf else ("undetermined", ""))]
+                )
+        rows = [[name, *row] for name, row in zip(self.names, rows, strict=True)]
+        return Table(title, rows, ("parameter", "estimate", "std. error", "95% interval"))
+
+    def _require_minimum(self) -> None:
+        found = self._spread
+        if found.is_minimum:
+            return
+        name = self.names[found.culprit]
+        if not np.isfinite(found.shortfall):
+            cause = "its derivatives are not finite there"
+        elif found.is_saddle:
+            cause = f"it curves downward, chiefly along {name}"
+        else:
+            cause = f"it could fall by {found.shortfall:.2g} more, chiefly along {name}"
+        advice = "Allow more steps=, or try restarts="
+        if np.any(self.fit.posterior.jitter > 1e3 * np.finfo(self.dtype).eps) or self.fit.converged:
+            advice += ". If the data have no noise, rounding hides the minimum: state a small noise"
+        raise ValueError(
+            f"The fit is not at a minimum of its objective, so it has no error bars: {cause}. "
+            f"{advice}."
+        )
+
+
+def keyed_parameters(problem: Problem) -> dict[str, Free]:
+    return {key_of(p, path, problem[1]): p for path, p in free_parameters(problem)}
+
+
+def _by_parameter(
+    function: Callable[[Free, Any], Any], parameters: dict[str, Free], flat: Any
+) -> dict[str, Any]:
+    """`function(parameter, piece)` for each parameter's piece of the last axis of `flat`."""
+    results, first = {}, 0
+    for key, parameter in parameters.items():
+        piece, first = flat[..., first : first + parameter.raw.size], first + parameter.raw.size
+        results[key] = function(parameter, piece.reshape(flat.shape[:-1] + parameter.raw.shape))[()]
+    return results
+
+
+def standard_errors(parameters: dict[str, Free], covariance: Any) -> dict[str, Any]:
+    def error(parameter: Free, variance: Any) -> Any:
+        xp = namespace(parameter, variance)
+        slope = xp.exp(parameter._log_jacobian(to_host(parameter.raw)))
+        return xp.where(variance < xp.inf, slope, 1).astype(variance.dtype) * variance**0.5
+
+    return _by_parameter(error, parameters, covariance.diagonal())
+
+
+def _shifted(problem: Problem, shift: Any) -> Problem:
+    origin = [parameter.raw.ravel() for _, parameter in free_parameters(problem)]
+    return with_raw_values(problem, namespace(origin).concatenate(origin) + shift)
+
+
+_compiled_curvature = jax.jit(curvature)
+
+
+@boundary
+def _curvature_of(posterior: Posterior) -> Curvature:
+    dataset = padded(posterior._dataset, posterior._lengths).without_constant_outputs()
+    return _compiled_curvature(posterior.model, dataset)
+
+
+def laplace_of(fit: Fit) -> Laplace:
+    found = _curvature_of(fit.posterior)
+    result = Laplace(fit, found.hessian, spread(found))
+    if not is_traced(found):
+        result._require_minimum()
+    return result
