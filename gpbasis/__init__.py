@@ -5,6 +5,8 @@ from gpbasis.core.parameters import Bounded, Fixed, Positive, Real
 from gpbasis.core.trees import log_prior, partition, tie
 from gpbasis.data.noise import Noise
 from gpbasis.data.observations import Obs
+from gpbasis.inference.batch.fits import Fits
+from gpbasis.inference.batch.fitting import fit_batch
 from gpbasis.inference.error_bars import Laplace
 from gpbasis.inference.fitting import fit
 from gpbasis.inference.laplace import laplace
@@ -17,7 +19,7 @@ from gpbasis.models.linear import LinearModel
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.prediction import Prediction
 from gpbasis.models.sparse import FITC, VFE
-from gpbasis.storage.files import load, save
+from gpbasis.storage import load, save
 
 __all__ = [
     "FITC",
@@ -26,6 +28,7 @@ __all__ = [
     "Bounded",
     "ConvergenceWarning",
     "Fit",
+    "Fits",
     "Fixed",
     "Laplace",
     "LinearModel",
@@ -39,6 +42,7 @@ __all__ = [
     "bases",
     "collocate",
     "fit",
+    "fit_batch",
     "initialize",
     "kernels",
     "laplace",

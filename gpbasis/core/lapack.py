@@ -21,8 +21,8 @@ from jaxtyping import Array, Float
 
 Square = Float[Array, "n n"]
 
-# Below this order a call into Python costs more than it saves.
-_SMALLEST_ON_HOST = 100
+# Below this order a call into Python saves little, and makes a batch's threads wait on each other.
+_SMALLEST_ON_HOST = 129
 
 
 def cholesky(matrix: Square) -> Square:

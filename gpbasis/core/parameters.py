@@ -161,6 +161,9 @@ class Bounded(Free):
     ) -> None:
         self.low, self.high = as_finite(low, "low"), as_finite(high, "high")
         super().__init__((self.low + self.high) / 2 if value is None else value, prior, name)
+        # With the value's own shape, the ends still fit it once both have a batch axis.
+        xp = namespace(self.low, self.high)
+        self.low, self.high = (xp.broadcast_to(e, self.raw.shape) for e in (self.low, self.high))
 
     def _check(self, value: np.ndarray, label: str) -> None:
         if not is_traced(self.low, self.high) and np.any(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact, Int
 
+from gpbasis.core import collectives
 from gpbasis.core.component import moving_leaves
 
 
@@ -75,6 +76,9 @@ class Stream(eqx.Module):
         return self.chunk(jax.tree.map(lambda a: a[0], self.rows))
 
     def total(self, summand: Callable[..., Any]) -> Any:
+        return collectives.summed(self._own_total(summand))
+
+    def _own_total(self, summand: Callable[..., Any]) -> Any:
         if self.chunks == 1:
             return summand(*self.first())
         # Recomputing each chunk keeps the memory of a gradient bounded too.
@@ -98,7 +102,7 @@ class Stream(eqx.Module):
             return jax.tree.map(jnp.add, total, for_shared), for_own
 
         gradient = jax.lax.scan(visit, jax.tree.map(jnp.zeros_like, shared), self.rows)
-        return sum(map(jnp.vdot, jax.tree.leaves(gradient), changes))
+        return collectives.summed(sum(map(jnp.vdot, jax.tree.leaves(gradient), changes)))
 
     def moments(self, at: Array | None, frame: Array | None = None) -> tuple[Array, ...]:
         """AᴴA, Aᴴr, rᴴr and the tally, for A = F · frame and r = y − F · at."""

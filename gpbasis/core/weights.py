@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Inexact
 
+from gpbasis.core import collectives
 from gpbasis.core.linalg import exact_products
 from gpbasis.core.streams import Chunk, Design, Stream
 
@@ -98,6 +99,9 @@ def _by_qr(system: _System) -> _Minimum:
     for stream in system.streams:
         triangle, part = stream.triangularize(triangle, system.offset)
         tally += part
+    tally = collectives.summed(tally)
+    if len(of_all_devices := collectives.stacked(triangle)) > len(triangle):
+        triangle = jnp.linalg.qr(of_all_devices, mode="r")
     sizes = system.column_sizes(jnp.linalg.norm(triangle[:, :-1], axis=0))
     if system.frame is not None or len(system.pull):
         rows = triangle[:, :-1] if system.frame is None else triangle[:, :-1] @ system.frame

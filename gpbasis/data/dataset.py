@@ -111,13 +111,13 @@ class Dataset(Component):
         most = [min(b.exact_rows, size) for b, size in zip(self.blocks, self._sizes(), strict=True)]
         return [sum(most[i] for i in group) for group in self._groups()]
 
-    def without_constant_outputs(self) -> Self:
-        """Leave out outputs that never vary, if another does. Their evidence has no maximum, and
-        would drag the parameters that all outputs share."""
-        if not self.outputs or is_traced([(b.y, b.mask) for b in self.blocks]):
+    def without_constant_outputs(self, sample: "Dataset") -> Self:
+        """Leave out outputs that never vary in `sample`, if another does. Their evidence has no
+        maximum, and would drag the parameters that all outputs share."""
+        if not self.outputs or is_traced([(b.y, b.mask) for b in sample.blocks]):
             return self
         # Under an operator, a constant shows as rows of zeros.
-        values = [np.ma.array(b._as_rows(b.y), mask=~b._as_rows(b.mask)) for b in self.blocks]
+        values = [np.ma.array(b._as_rows(b.y), mask=~b._as_rows(b.mask)) for b in sample.blocks]
         plain = [y for b, y in zip(self.blocks, values, strict=True) if b.op is None]
         parts = [y for b, y in zip(self.blocks, values, strict=True) if b.op is not None]
         parts += [np.ma.concatenate(plain) - np.ma.concatenate(plain).max(axis=0)] if plain else []

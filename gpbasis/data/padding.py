@@ -1,5 +1,6 @@
 """Masked rows that bring data of many sizes to a few shapes, so that few programs compile."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,27 @@ from gpbasis.data.observations import Obs
 
 # For each block: its number of points, and of the rows that are kept of them, or 0 for all.
 Lengths = tuple[tuple[int, int], ...]
+# The same, with the rows that each point gives.
+Layout = tuple[tuple[int, int, int], ...]
 
 # Beyond this, copying the data costs more than sharing a program is likely to save.
 _LONGEST_PADDED = 2**16
 
 
-def least_lengths(dataset: Dataset) -> Lengths:
-    """The least that `padded` takes. Spare entries of `kept` need a masked point to refer to."""
+def layout_of(dataset: Dataset) -> Layout:
     pairs = zip(dataset.blocks, dataset.kept, strict=True)
-    return tuple((len(b.y), 0) if kept is None else (len(b.y) + 1, len(kept)) for b, kept in pairs)
+    return tuple((len(b.y), 0 if kept is None else len(kept), b._width) for b, kept in pairs)
+
+
+def common_lengths(layouts: Sequence[Layout]) -> Lengths:
+    """The least lengths that hold each of these layouts."""
+    lengths = []
+    for block in zip(*layouts, strict=True):
+        longest = max(points for points, _, _ in block)
+        rows = max(kept or points * width for points, kept, width in block)
+        # Spare entries of `kept` need a masked point to refer to.
+        lengths.append((longest + 1, rows) if any(kept for _, kept, _ in block) else (longest, 0))
+    return tuple(lengths)
 
 
 def shared_lengths(dataset: Dataset, *others: Any) -> Lengths | None:
@@ -33,8 +46,20 @@ def shared_lengths(dataset: Dataset, *others: Any) -> Lengths | None:
         step = max(1, step // width)
         return -(-count // step) * step
 
-    pairs = zip(dataset.blocks, least_lengths(dataset), strict=True)
+    pairs = zip(dataset.blocks, common_lengths([layout_of(dataset)]), strict=True)
     return tuple((rounded(points, b._width), rounded(kept, 1)) for b, (points, kept) in pairs)
+
+
+def unpadded(dataset: Dataset, lengths: Any) -> Dataset:
+    blocks, used, kept = [], [], []
+    for block, flags, chosen, (points, rows) in zip(
+        dataset.blocks, dataset.used, dataset.kept, lengths, strict=True
+    ):
+        block = block._map_rows(lambda array, points=points: array[:points])
+        blocks.append(block._with_noise(block.noise))
+        used.append(None if flags is None else flags[: points * block._width])
+        kept.append(chosen[:rows] if rows else None)
+    return replace(dataset, blocks=tuple(blocks), used=tuple(used), kept=tuple(kept))
 
 
 def padded(dataset: Dataset, lengths: Lengths | None) -> Dataset:
@@ -45,6 +70,8 @@ def padded(dataset: Dataset, lengths: Lengths | None) -> Dataset:
         dataset.blocks, dataset.used, dataset.kept, lengths, strict=True
     ):
         size = points * block._width
+        if rows and chosen is None:
+            chosen = np.arange(len(block.y) * block._width, dtype=np.int32)
         blocks.append(_padded_block(block, points))
         used.append(None if flags is None else _filled(flags, size, False))
         kept.append(None if chosen is None else _filled(chosen, rows, size - 1))
@@ -61,5 +88,7 @@ def _padded_block(block: Obs, points: int) -> Obs:
 
 
 def _filled(array: Any, length: int, fill: Any) -> Any:
+    if len(array) == length:
+        return array
     extra = np.full((length - len(array), *array.shape[1:]), fill, array.dtype)
     return namespace(array).concatenate([array, extra])

@@ -70,13 +70,19 @@ def advance(objective: Callable[..., Array], state: Descent, until: Any, optimiz
     """Step until the descent has finished or has taken `until` steps in all."""
     # Only the default optimiser backs away from a failure, and only its stalling proves a minimum.
     searches = optimizer is LBFGS
+    # A minibatch's loss says little about one iterate, so such a descent runs its whole schedule.
+    is_noisy = getattr(objective, "is_stochastic", False) and not searches
 
     def step(state: Descent) -> Descent:
-        key = None if state.key is None else jax.random.fold_in(state.key, state.step)
+        key = (
+            jax.random.fold_in(state.key, state.step)
+            if is_noisy and state.key is not None
+            else None
+        )
         loss, gradient = jax.value_and_grad(objective)(state.z, key)
         slope = jnp.max(jnp.abs(gradient), initial=0)
         finite = jnp.isfinite(loss) & jnp.isfinite(slope)
-        improved = finite & (loss <= state.best.loss)
+        improved = finite & (is_noisy | (loss <= state.best.loss))
         best: Any = optax.tree.where(improved, Iterate(state.z, loss, slope), state.best)
 
         gained = best.loss < state.milestone - state.tolerance
@@ -84,6 +90,9 @@ def advance(objective: Callable[..., Array], state: Descent, until: Any, optimiz
         failed = ~jnp.isfinite(best.loss) if searches else ~finite
         converged = ~failed & ((best.slope < _GENTLE_SLOPE) | (searches & stalled & finite))
         finished = failed | (best.slope < _FLAT_SLOPE) | (stalled & (converged | searches))
+        history = state.history.at[state.step].set(best.loss if searches else loss)
+        if is_noisy:
+            finished = failed
 
         updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
             gradient,
@@ -104,7 +113,19 @@ def advance(objective: Callable[..., Array], state: Descent, until: Any, optimiz
             milestone_step=jnp.where(gained, state.step, state.milestone_step),
             finished=finished,
             converged=converged,
-            history=state.history.at[state.step].set(best.loss if searches else loss),
+            history=history,
         )
 
-    return jax.lax.while_loop(lambda s: ~s.finished & (s.step < until), step, state)
+    state = jax.lax.while_loop(lambda s: ~s.finished & (s.step < until), step, state)
+    return _judged_by_history(state) if is_noisy else state
+
+
+def _judged_by_history(state: Descent) -> Descent:
+    """A noisy descent has converged if its last tenth is hardly below the tenth before."""
+    age, window = state.step - 1 - jnp.arange(len(state.history)), jnp.maximum(state.step // 10, 1)
+    last, before = ((age >= k * window) & (age < (k + 1) * window) for k in (0, 1))
+    loss, earlier = (jnp.mean(state.history, where=part) for part in (last, before))
+    slack = state.tolerance + 4 * jnp.sqrt(jnp.var(state.history, where=last) / window)
+    converged = ~state.finished & (window >= _PATIENCE) & (earlier - loss < slack)
+    best = state.best._replace(loss=jnp.where(jnp.isfinite(loss), loss, state.best.loss))
+    return state._replace(converged=converged, best=best)

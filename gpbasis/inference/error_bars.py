@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -137,13 +137,13 @@ class Laplace(Tabulated):
     def _values_at(self, shift: Any) -> dict[str, Any]:
         """Natural values at these offsets from the optimum, which lie along the last axis."""
 
-        def value(parameter: Free, offset: Any) -> Any:
-            return parameter._from_raw(
-                namespace(parameter).broadcast_to(parameter.raw, offset.shape) + offset
-            )
-
-        with np.errstate(over="ignore"):
-            return _by_parameter(value, self._parameters(), shift)
+        xp, values = namespace(self, shift), {}
+        for key, parameter, offset in _pieces(self._parameters(), shift):
+            with np.errstate(over="ignore"):
+                values[key] = parameter._from_raw(
+                    xp.broadcast_to(parameter.raw, offset.shape) + offset
+                )
+        return values
 
     def _table(self) -> Table:
         title = f"Laplace approximation for {type(self.fit.model).__name__}"
@@ -186,24 +186,22 @@ def keyed_parameters(problem: Problem) -> dict[str, Free]:
     return {key_of(p, path, problem[1]): p for path, p in free_parameters(problem)}
 
 
-def _by_parameter(
-    function: Callable[[Free, Any], Any], parameters: dict[str, Free], flat: Any
-) -> dict[str, Any]:
-    """`function(parameter, piece)` for each parameter's piece of the last axis of `flat`."""
-    results, first = {}, 0
+def _pieces(parameters: dict[str, Free], flat: Any, batch_axes: int = 0) -> Iterator[Any]:
+    """Each key and parameter, with its piece of the last axis of `flat` in its own shape."""
+    first = 0
     for key, parameter in parameters.items():
-        piece, first = flat[..., first : first + parameter.raw.size], first + parameter.raw.size
-        results[key] = function(parameter, piece.reshape(flat.shape[:-1] + parameter.raw.shape))[()]
-    return results
+        shape = parameter.raw.shape[batch_axes:]
+        piece, first = flat[..., first : first + math.prod(shape)], first + math.prod(shape)
+        yield key, parameter, piece.reshape(flat.shape[:-1] + shape)
 
 
 def standard_errors(parameters: dict[str, Free], covariance: Any) -> dict[str, Any]:
-    def error(parameter: Free, variance: Any) -> Any:
-        xp = namespace(parameter, variance)
-        slope = xp.exp(parameter._log_jacobian(to_host(parameter.raw)))
-        return xp.where(variance < xp.inf, slope, 1).astype(variance.dtype) * variance**0.5
-
-    return _by_parameter(error, parameters, covariance.diagonal())
+    xp, errors = namespace(parameters, covariance), {}
+    variances = xp.diagonal(covariance, axis1=-2, axis2=-1)
+    for key, parameter, variance in _pieces(parameters, variances, variances.ndim - 1):
+        slope = xp.exp(parameter._log_jacobian(to_host(parameter.raw))).astype(variance.dtype)
+        errors[key] = xp.where(variance < xp.inf, slope, 1) * variance**0.5
+    return errors
 
 
 def _shifted(problem: Problem, shift: Any) -> Problem:
@@ -216,8 +214,8 @@ _compiled_curvature = jax.jit(curvature)
 
 @boundary
 def _curvature_of(posterior: Posterior) -> Curvature:
-    dataset = padded(posterior._dataset, posterior._lengths).without_constant_outputs()
-    return _compiled_curvature(posterior.model, dataset)
+    dataset = padded(posterior._dataset, posterior._lengths)
+    return _compiled_curvature(posterior.model, dataset.without_constant_outputs(dataset))
 
 
 def laplace_of(fit: Fit) -> Laplace:

@@ -1,6 +1,5 @@
 """`fit`: from a model and data to fitted parameters and a posterior."""
 
-import functools
 import time
 import warnings
 from typing import Any
@@ -8,27 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
-from gpbasis.core.arrays import as_count
 from gpbasis.core.component import replace
 from gpbasis.core.precision import boundary, is_traced, to_host
-from gpbasis.core.trees import keep_originals, log_prior, tie
+from gpbasis.core.trees import keep_originals, tie
 from gpbasis.data.dataset import Data, Dataset
 from gpbasis.data.padding import padded
+from gpbasis.data.spread_rows import SpreadRows
 from gpbasis.inference.descent import Descent, advance
-from gpbasis.inference.lbfgs import LBFGS
+from gpbasis.inference.engines import OneDevice, SplitRows, as_line
 from gpbasis.inference.objective import Objective
 from gpbasis.inference.result import ConvergenceWarning, Fit
-from gpbasis.inference.starts import guessed_starts, scattered
-from gpbasis.models.base import Model, lengths_for, prepare, verified_posterior
-from gpbasis.models.solution import Solution
+from gpbasis.inference.search import Settings, begin, solve_at, warmed_up, worth_descending
+from gpbasis.models.base import Model, Problem, lengths_for, prepare, verified_posterior
 
-_DEFAULT_STEPS = 1000
-_PILOT_STEPS = 200
 _SECONDS_BETWEEN_REPORTS = 0.25
 _SECONDS_BEFORE_PROGRESS = 3.0
+_STEPS_IN_LOCKSTEP = 5
 
 
 def fit(
@@ -40,15 +37,20 @@ def fit(
     restarts: int | None = None,
     key: PRNGKeyArray | None = None,
     progress: bool | None = None,
+    mesh: Any = None,
 ) -> Fit:
     """Maximise the evidence, times any priors, over the free parameters of model and data.
 
     Args:
-        optimizer: Any optax optimiser. The default is L-BFGS with a line search.
-        steps: The most evaluations of the gradient in each descent. The default is 1,000.
+        optimizer: Any optax optimiser. The default is L-BFGS with a line search, unless the model
+            brings its own.
+        steps: The most evaluations of the gradient in each descent. The default is 1,000, or the
+            model's own.
         restarts: How many further descents to make from random starts. The best one wins.
-        key: Seeds the restarts. Without it they are the same at every call.
+        key: Seeds the restarts and minibatches. Without it they are the same at every call.
         progress: Whether to show a progress bar. By default one appears after a few seconds.
+        mesh: A `jax.sharding.Mesh` over whose devices `FITC`, `VFE` and `LinearModel` split their
+            rows. Under `jax.distributed`, each process may pass only its own.
 
     >>> import gpbasis as gb
     >>> x = np.linspace(0, 6, 40)
@@ -56,13 +58,14 @@ def fit(
     >>> round(float(result.predict(np.pi / 2).mean), 2)
     1.0
     """
-    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(f"optimizer must be like optax.adam(0.05), but is {optimizer!r}.")
-    steps = as_count(_DEFAULT_STEPS if steps is None else steps, "steps")
-    restarts = as_count(restarts or 0, "restarts")
-    result = _fit(prepare(model, data), model, optimizer or LBFGS, steps, restarts, key, progress)
+    dataset = prepare(model, data)
+    settings = Settings.of(model, optimizer, steps, restarts, key)
+    if mesh is not None:
+        _require_splittable(model, dataset, mesh)
+    result = _fit(dataset, model, settings, progress, mesh)
     if not is_traced(result) and not result.converged:
-        advice = "Allow more steps=" if result.steps == steps else "Try other starting values"
+        ran_out = result.steps == settings.steps
+        advice = "Allow more steps=" if ran_out else "Try other starting values"
         warnings.warn(
             f"The fit did not converge in {result.steps} steps, and holds the best parameters it "
             f"reached. {advice}, or another optimizer=.",
@@ -72,95 +75,88 @@ def fit(
     return result
 
 
+def _can_split(model: Model, dataset: Dataset) -> bool:
+    tied_to_rows = any(block._learns_per_row for block in dataset.blocks)
+    return model._streams_rows and not tied_to_rows and not is_traced(model, dataset)
+
+
+def _require_splittable(model: Model, dataset: Dataset, mesh: Any) -> None:
+    as_line(mesh, "rows")
+    if not _can_split(model, dataset):
+        raise TypeError(
+            f"mesh= cannot split the rows of this {type(model).__name__}. It takes FITC, VFE or a "
+            "LinearModel, outside jit, with no parameter that has a value for each row. For many "
+            "data sets, use fit_batch."
+        )
+
+
 @boundary
 def _fit(
-    dataset: Dataset,
-    model: Model,
-    optimizer: Any,
-    steps: int,
-    restarts: int,
-    key: PRNGKeyArray | None,
-    progress: bool | None,
+    dataset: Dataset, model: Model, settings: Settings, progress: bool | None, mesh: Any = None
 ) -> Fit:
-    warm_up = model._warmed_up(dataset)
-    try:
-        pilot, subset = next(warm_up)
-        while True:
-            found = _fit(subset, pilot, LBFGS, _PILOT_STEPS, 0, None, progress).posterior
-            pilot, subset = warm_up.send((found.model, found._dataset))
-    except StopIteration as end:
-        model, given = end.value
-    lengths = lengths_for(model, given)
-    dataset = padded(given, lengths)
-    # A history of one capacity for most limits means that a new `steps` compiles nothing.
-    capacity = 1 << max(10, steps.bit_length())
-    objective, descents = to_host(_begin(model, dataset, key, optimizer, restarts, capacity))
-    started = tie(keep_originals((objective.model, objective.dataset), (model, dataset)))
-    objective = Objective(*started, objective.origin, objective.stride, objective.reach)
+    def fit_pilots(pilots: list[Problem]) -> list[Problem]:
+        fits = (_fit(rows, m, Settings.of_pilot(m), progress) for m, rows in pilots)
+        return [(found.model, found.posterior._dataset) for found in fits]
 
-    searched = replace(objective, dataset=objective.dataset.without_constant_outputs())
-    guesses = len(descents.step) - restarts
+    is_distributed = mesh is not None and mesh.is_multi_process
+    rows = SpreadRows.across_processes(dataset) if is_distributed else SpreadRows(dataset)
+    sample = rows.sample() if _can_split(model, dataset) else dataset
+    count = rows.observed_count() if rows.is_shared else dataset.observed_count()
+    ((model, sample),) = warmed_up([(model, sample)], fit_pilots)
+
+    sample = padded(sample, lengths_for(model, sample))
+    options = settings.key, settings.optimizer, settings.restarts, settings.capacity
+    objective, descents = to_host(begin(model, sample, count, *options))
+    model, sample = tie(keep_originals((objective.model, objective.dataset), (model, sample)))
+    lengths = lengths_for(model, dataset)
+    whole = padded(dataset.with_parameters_of(sample), lengths)
+    objective = Objective(model, whole, objective.origin, objective.stride, objective.reach)
+    searched = whole.without_constant_outputs(sample)
+
     if is_traced(objective, descents):
-        best = _search_traced(searched, descents, guesses, steps, optimizer)
-        status = best.converged, best.step, best.history[:steps]
+        best = _search_traced(replace(objective, dataset=searched), descents, settings)
+        status = best.converged, best.step, best.history[: settings.steps]
+        _, solution = solve_at(objective, best.best.z)
     else:
-        best = _search(searched, descents, guesses, steps, optimizer, progress)
+
+        def engine_for(dataset: Dataset) -> OneDevice:
+            own = replace(objective, dataset=dataset)
+            return OneDevice(own) if mesh is None else SplitRows(own, mesh, rows.is_shared)
+
+        engine = engine_for(searched)
+        best = _search(engine, objective, descents, settings, progress)
         status = bool(best.converged), int(best.step), best.history[: best.step]
-    _, solution = _solve(objective, best.best.z)
-    model, dataset = objective.at(best.best.z)
-    return Fit(
-        verified_posterior(model, given.with_parameters_of(dataset), solution, lengths), *status
-    )
+        _, solution = (engine if searched is whole else engine_for(whole)).solve(best.best.z)
+    model, whole = objective.at(best.best.z)
+    posterior = verified_posterior(model, dataset.with_parameters_of(whole), solution, lengths)
+    return Fit(posterior, *status)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _begin(
-    model: Model, dataset: Dataset, key: Any, optimizer: Any, restarts: int, capacity: int
-) -> tuple[Objective, Descent]:
-    """A descent that has yet to move for each guess, and then for each restart."""
-    objective, guessed = guessed_starts(model, dataset)
-    starts = jnp.concatenate([guessed, scattered(guessed, restarts, key)])
-    tolerance = model._tolerance(jnp.asarray(dataset.observed_count(), dataset.dtype))
-    return objective, jax.vmap(lambda z: Descent.at(z, optimizer, key, capacity, tolerance))(starts)
-
-
-@jax.jit
-def _solve(objective: Objective, z: Array) -> tuple[Array, Solution]:
-    """The loss, made infinite if it is NaN, and the solution. The scan and the end of a fit
-    share this one compilation."""
-    model, dataset = objective.at(z)
-    solution = model._solve(dataset)
-    loss = -solution.log_evidence - log_prior((model, dataset))
-    return jnp.where(jnp.isnan(loss), jnp.inf, loss), solution
-
-
-def _search_traced(
-    objective: Objective, descents: Descent, guesses: int, steps: int, optimizer: Any
-) -> Descent:
-    losses = jax.lax.map(lambda z: _solve(objective, z)[0], descents.z[:guesses])
-    chosen = jnp.append(jnp.argmin(losses), jnp.arange(guesses, len(descents.step)))
+def _search_traced(objective: Objective, descents: Descent, settings: Settings) -> Descent:
+    guessed = descents.z[: len(descents.z) - settings.restarts]
+    losses = jax.lax.map(lambda z: solve_at(objective, z)[0], guessed)
+    chosen = worth_descending(losses, objective.model, settings.restarts)
     starts = _member(jax.tree.map(jnp.asarray, descents), chosen)
-    ends = jax.lax.map(lambda start: advance(objective, start, steps, optimizer), starts)
+    ends = jax.lax.map(lambda s: advance(objective, s, settings.steps, settings.optimizer), starts)
     return _member(ends, jnp.argmin(ends.best.loss))
 
 
 def _search(
+    engine: OneDevice,
     objective: Objective,
     descents: Descent,
-    guesses: int,
-    steps: int,
-    optimizer: Any,
+    settings: Settings,
     progress: bool | None,
 ) -> Descent:
     """`_search_traced` in Python, which can report progress and raise."""
-    on_device = jax.device_put(objective)
-    losses = [float(_solve(on_device, z)[0]) for z in descents.z[:guesses]] if guesses > 1 else [0]
-    chosen = [np.argmin(losses), *range(guesses, len(descents.step))]
-    ends = [_run(on_device, _member(descents, i), steps, optimizer, progress) for i in chosen]
+    guessed = descents.z[: len(descents.z) - settings.restarts]
+    losses = [float(engine.solve(z)[0]) for z in guessed] if len(guessed) > 1 else [0]
+    chosen = worth_descending(np.array(losses), objective.model, settings.restarts)
+    ends = [run(engine, _member(descents, index), settings, progress) for index in chosen]
     best = min(ends, key=lambda descent: descent.best.loss)
-    if steps and not np.isfinite(best.best.loss):
+    if settings.steps and not np.isfinite(best.best.loss):
         # If the evidence itself is at fault, the solution can say why.
-        _solve(on_device, best.best.z)[1].verify(objective.dataset)
+        engine.solve(best.best.z)[1].verify(objective.dataset)
         raise ValueError(
             f"The gradient for {objective.model!r} is not finite. A kernel of your own needs a "
             "gradient where x = x2, which the square root of a distance lacks: take the root of "
@@ -173,14 +169,12 @@ def _member(descents: Descent, index: Any) -> Descent:
     return jax.tree.map(lambda stacked: stacked[index], descents)
 
 
-def _run(
-    objective: Objective, descent: Descent, steps: int, optimizer: Any, progress: bool | None
-) -> Descent:
+def run(engine: OneDevice, descent: Descent, settings: Settings, progress: bool | None) -> Descent:
     """Advance in short bursts, so that progress shows and Ctrl-C is heard."""
 
     def burst(length: int) -> Descent:
-        until = np.int32(min(descent.step + length, steps))
-        return to_host(advance(objective, descent, until, optimizer))
+        until = np.int32(min(descent.step + length, settings.steps))
+        return to_host(engine.advance(descent, until, settings.optimizer))
 
     # The first burst compiles, which says nothing about how long the fit will take.
     descent, length = burst(0), 1
@@ -188,9 +182,9 @@ def _run(
     with tqdm(
         desc="fit", unit=" steps", delay=delay, disable=progress is False, leave=False
     ) as bar:
-        while not descent.finished and descent.step < steps:
+        while not descent.finished and descent.step < settings.steps:
             began, before = time.perf_counter(), int(descent.step)
-            descent = burst(length)
+            descent = burst(_STEPS_IN_LOCKSTEP if engine.in_lockstep else length)
             rate = length / (time.perf_counter() - began)
             length = max(1, int(rate * _SECONDS_BETWEEN_REPORTS))
             bar.set_postfix(loss=f"{descent.best.loss:.3f}", refresh=False)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from gpbasis.inference.batch.error_bars import laplace_of_batch
+from gpbasis.inference.batch.fits import Fits
 from gpbasis.inference.error_bars import laplace_of
 from gpbasis.inference.result import Fit
 
@@ -18,6 +20,8 @@ def laplace(fit: Any) -> Any:
     >>> round(float(errors.std["noise"]), 3)
     0.354
     """
+    if isinstance(fit, Fits):
+        return laplace_of_batch(fit)
     if not isinstance(fit, Fit):
         raise TypeError(f"laplace takes the result of gb.fit or gb.fit_batch, not {fit!r:.100}.")
     return laplace_of(fit)

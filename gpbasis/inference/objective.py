@@ -63,6 +63,10 @@ class Objective(eqx.Module):
         frames = [frame(node, frozen) for node, frozen in pairs if jax.tree.leaves(node)]
         return cls(model, dataset, *(join([f[i] for f in frames], dataset.dtype) for i in range(3)))
 
+    @property
+    def is_stochastic(self) -> bool:
+        return self.model._is_stochastic
+
     def coordinates(self, raw: Vector) -> Vector:
         return (raw - self.origin) / self.stride
 

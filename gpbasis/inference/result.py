@@ -12,8 +12,8 @@ from gpbasis.core.precision import is_traced
 from gpbasis.core.storable import storable
 from gpbasis.core.tables import Table, Tabulated
 from gpbasis.core.trees import parameters_of
-from gpbasis.data.dataset import Data
-from gpbasis.models.base import key_of
+from gpbasis.data.dataset import Data, Dataset
+from gpbasis.models.base import Model, key_of
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.prediction import Prediction
 
@@ -56,12 +56,7 @@ class Fit(Tabulated):
     @property
     def params(self) -> dict[str, Any]:
         """Every parameter in the data's units, by its `name` or else by its place."""
-        dataset = self.posterior._dataset
-        return {
-            key_of(parameter, path, dataset): parameter.value
-            for path, parameter in parameters_of((self.model, dataset))
-            if not isinstance(parameter, Latent)
-        }
+        return params_of(self.model, self.posterior._dataset)
 
     def predict(self, x: Any, *, op: Any = None, noise: Any = False) -> Prediction:
         """`posterior.predict`."""
@@ -85,3 +80,11 @@ class Fit(Tabulated):
         status = "converged in" if self.converged else "NOT converged after"
         count = sum(b._as_rows(b.mask).any(axis=1).sum() for b in self.posterior._dataset.blocks)
         return Table(f"{title} to {count:,} rows: {status} {self.steps} steps", list(rows.items()))
+
+
+def params_of(model: Model, dataset: Dataset) -> dict[str, Any]:
+    return {
+        key_of(parameter, path, dataset): parameter.value
+        for path, parameter in parameters_of((model, dataset))
+        if not isinstance(parameter, Latent)
+    }

@@ -3,10 +3,13 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gpbasis.core.linalg import exact_products
+
+_MOST_UNROLLED = 16
 
 
 def squared_distances(
@@ -28,7 +31,12 @@ def _differences(X: Array, X2: Array, rate: Array) -> Float[Array, "n d m"]:
 
 @eqx.filter_custom_jvp
 def _squared_distances(X: Array, X2: Array, rate: Array, *, by_products: bool) -> Array:
-    return jnp.sum(_differences(X, X2, rate) ** 2, axis=1)
+    if len(rate) > _MOST_UNROLLED:
+        return jnp.sum(_differences(X, X2, rate) ** 2, axis=1)
+    # Written out, the sum fuses with what follows it. The barrier keeps each column contiguous.
+    columns, columns2 = jax.lax.optimization_barrier((X.T, X2.T))
+    terms = [((columns[k][:, None] - columns2[k][None]) * rate[k]) ** 2 for k in range(len(rate))]
+    return sum(terms[1:], terms[0])
 
 
 @_squared_distances.def_jvp

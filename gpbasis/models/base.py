@@ -31,6 +31,12 @@ class Model(Component):
 
     _honours_exact_rows: ClassVar[bool] = True
     _takes_masked_rows: ClassVar[bool] = True
+    # Whether the evidence is a function of sums over rows, so that devices can share the rows.
+    _streams_rows: ClassVar[bool] = False
+    # Whether `_objective` draws random numbers, and how long a fit and a pilot fit may take.
+    _is_stochastic: ClassVar[bool] = False
+    _steps: ClassVar[int] = 1000
+    _pilot_steps: ClassVar[int] = 200
 
     def __check_init__(self) -> None:
         check_ties(self, lambda path: keystr(path).lstrip("."))
@@ -64,6 +70,15 @@ class Model(Component):
         """Take starts from fits of cheaper or better-behaved models."""
         yield from ()
         return self, dataset
+
+    @property
+    def _rival_ranks(self) -> int:
+        """How many ranks of guesses, which vary fastest, each deserve a descent of their own."""
+        return 1
+
+    def _optimizer(self, steps: int) -> Any:
+        """The default optimiser, or None for L-BFGS."""
+        return None
 
     def _tolerance(self, rows: Array) -> Any:
         """The least gain in log evidence that is worth ten more steps, for this many rows."""
@@ -115,10 +130,15 @@ def key_of(parameter: Any, path: KeyPath, dataset: Dataset) -> str:
     return getattr(parameter, "name", None) or parameter_key(path, dataset)
 
 
-def prepare(model: Model, data: Data) -> Dataset:
-    """Check the model and the data against each other, before anything is compiled."""
+def as_model(model: Any) -> Model:
     if not isinstance(model, Model):
         raise TypeError(f"Expected a model, such as gb.GP(kernel), but got {model!r:.200}.")
+    return model
+
+
+def prepare(model: Model, data: Data) -> Dataset:
+    """Check the model and the data against each other, before anything is compiled."""
+    as_model(model)
     dataset = Dataset(data)
     model._check(dataset)
     check_ties((model, dataset), functools.partial(parameter_key, dataset=dataset))

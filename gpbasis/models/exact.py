@@ -173,6 +173,14 @@ class ExactSolution(ProcessSolution[GP]):
     def width(self) -> int:
         return sum(len(sites) * sites.evaluations for sites in self.sites)
 
+    @property
+    def _misfit_limit(self) -> float:
+        return max(1e-2, 300 * float(np.finfo(self.misfit.dtype).eps) ** 0.5)
+
+    @property
+    def is_sound(self) -> Array:
+        return super().is_sound & (jnp.max(self.misfit) <= self._misfit_limit)
+
     def _cross_covariance(self, sites: Sites) -> Float[Array, "n m"]:
         kernel, groups = resolve((self.prior.kernel, self.sites), self.weights.dtype)
         return jnp.concatenate([cross_covariance(kernel, group, sites) for group in groups])
@@ -258,7 +266,7 @@ class ExactSolution(ProcessSolution[GP]):
         for sites in self.sites:
             self.check_sites(sites)
         misfit = np.asarray(self.misfit).max(axis=0)
-        if misfit.max() > max(1e-2, 300 * np.finfo(misfit.dtype).eps ** 0.5):
+        if misfit.max() > self._misfit_limit:
             rows = dataset.name_rows(np.sort(np.argsort(-misfit)[:2]).tolist())
             raise ValueError(
                 f"No function under {self.prior.kernel!r} meets these observations to within "

@@ -1,7 +1,7 @@
 """Bayesian linear regression (Rasmussen and Williams, 2.1)."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from gpbasis.bases.base import Basis, dense_design
 from gpbasis.bases.functions import as_basis
+from gpbasis.core import collectives
 from gpbasis.core.component import Component, hold_static, replace
 from gpbasis.core.covariances import as_covariance, check_size, square_root
 from gpbasis.core.parameters import Hyperparameter, as_positive, is_unset, start
@@ -66,6 +67,8 @@ class LinearModel(Model):
 
     basis: Basis
     prior_cov: Any
+
+    _streams_rows: ClassVar[bool] = True
 
     def __init__(self, basis: Any, prior_cov: Any = None) -> None:
         self.basis = as_basis(basis)
@@ -155,15 +158,15 @@ class LinearModel(Model):
             if exact is not None and prior.flat:
                 # Constraints mix the terms, which must first be brought to one size.
                 sizes = jax.lax.stop_gradient(_term_sizes(self.basis, Survey.of(dataset, None)))
-                prior = Prior(root=jnp.diag(1 / sizes))
+                prior = Prior(root=jnp.diag(1 / collectives.averaged(sizes)))
             weights = solve_weights(streams(self.basis, rows, weight, y), prior, exact)
 
-            count = jnp.sum(noisy, dtype=weight.dtype)
+            count = collectives.summed(jnp.sum(noisy, dtype=weight.dtype))
             freedom = (
                 count + weights.constrained.astype(weight.dtype) - prior.flat * len(weights.mean)
             )
             evidence = weights.log_volume - weights.misfit / 2 - count * math.log(2 * math.pi) / 2
-            evidence -= jnp.sum(jnp.log(jnp.where(noisy, variance, 1))) / 2
+            evidence -= collectives.summed(jnp.sum(jnp.log(jnp.where(noisy, variance, 1)))) / 2
             if jnp.iscomplexobj(weights.mean):
                 # Each number is two real ones of half the variance.
                 evidence = 2 * evidence + freedom * math.log(2)
@@ -188,7 +191,7 @@ class LinearModel(Model):
                 parts.append(
                     (jnp.where(active[:, None], chosen, 0), jnp.where(active, values[index], 0))
                 )
-        return tuple(map(jnp.concatenate, zip(*parts, strict=True))) or None
+        return collectives.stacked(tuple(map(jnp.concatenate, zip(*parts, strict=True)))) or None
 
     def _log_evidence(self, dataset: Dataset) -> Float[Array, ""]:
         return jnp.sum(self._weights(dataset)[1])

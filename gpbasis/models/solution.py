@@ -52,6 +52,11 @@ class Solution(Resident):
     def width(self) -> int:
         """How many numbers a prediction holds for each row, to size its chunks."""
 
+    @property
+    def is_sound(self) -> Array:
+        """What `verify` would find, where it cannot raise."""
+        return jnp.isfinite(self.log_evidence)
+
     def check_sites(self, sites: Sites) -> None:
         """Raise if results at these sites would be inaccurate."""
 

@@ -81,6 +81,7 @@ class _Sparse(Process):
     count: int = eqx.field(static=True, repr=False)
 
     _is_variational: ClassVar[bool]
+    _streams_rows: ClassVar[bool] = True
 
     def __init__(self, kernel: Kernel, inducing: Any, mean: Any = None) -> None:
         super().__init__(kernel, mean)

@@ -9,13 +9,13 @@ import numpy as np
 
 from gpbasis.bases.base import Basis
 from gpbasis.core import archives
+from gpbasis.core.encoding import Decoder, Encoder, MissingPartError, name_of
 from gpbasis.core.precision import Resident
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.observations import Obs
 from gpbasis.kernels.base import Kernel
 from gpbasis.models.base import Model
 from gpbasis.models.posterior import Posterior
-from gpbasis.storage.encoding import Decoder, Encoder, MissingPartError, name_of
 
 
 def save(path: str | os.PathLike[str], obj: Any) -> None:
@@ -31,6 +31,7 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the path first and then the object, but got {path!r:.80}.")
     encoder = _survey(obj)
+    encoder.forget_arrays()
     anchors = {path: name_of(type(part)) for path, part in _anchors(encoder).items()}
     archives.write(path, {"object": encoder(obj, "object"), "outline": anchors}, encoder.arrays)
 

@@ -82,6 +82,12 @@ class Encoder:
             raise TypeError("save needs concrete values: call it outside jit, grad and vmap.")
         if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
             return {"key": self._array(jax.random.key_data(array))}
+        return self._plain_array(array)
+
+    def forget_arrays(self) -> None:
+        self.arrays, self._stored = {}, {}
+
+    def _plain_array(self, array: Any) -> Any:
         if id(array) not in self._stored:
             self._stored[id(array)] = array, str(len(self.arrays))
             self.arrays[str(len(self.arrays))] = np.asarray(array)

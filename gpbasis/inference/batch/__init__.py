@@ -1,0 +1,1 @@
+"""Fitting one model to each of many data sets."""

@@ -1,0 +1,190 @@
+"""Fitting a stack of members that have one shape."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gpbasis.core.component import replace
+from gpbasis.core.precision import boundary
+from gpbasis.core.storable import storable
+from gpbasis.core.trees import partition, tie
+from gpbasis.data.dataset import Dataset
+from gpbasis.data.padding import Lengths, common_lengths, layout_of, padded, unpadded
+from gpbasis.inference.batch.mapping import Mapper, stack, take
+from gpbasis.inference.descent import Descent, advance
+from gpbasis.inference.objective import Objective
+from gpbasis.inference.search import (
+    Settings,
+    descent_from,
+    solve_at,
+    starts_of,
+    warmed_up,
+    worth_descending,
+)
+from gpbasis.models.base import Model, Problem
+
+# Where members run at once, those that have finished leave after this many steps.
+_BURST = 16
+NOT_FINITE = "Its evidence is not finite, or no function meets its exact rows. gb.fit says why."
+
+
+@storable
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """Fitted members. Every array has a leading axis for them."""
+
+    members: np.ndarray
+    model: Model
+    dataset: Dataset
+    lengths: Lengths
+    # Each block's points and kept rows before padding.
+    counts: np.ndarray
+    converged: np.ndarray
+    steps: np.ndarray
+    log_evidence: np.ndarray
+    history: np.ndarray
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.dataset.dtype
+
+    def problem(self, place: int) -> Problem:
+        model, dataset = take((self.model, self.dataset), (place, ...))
+        return model, unpadded(dataset, self.counts[place])
+
+
+def fit_members(
+    problems: dict[int, Problem], lengths: Lengths, settings: Settings, mapper: Mapper
+) -> tuple[list[Stack], dict[int, str]]:
+    """The stacks of fitted members, and why any others have none."""
+    size = max(dataset.size for _, dataset in problems.values())
+
+    def fit_pilots(pilots: list[Problem]) -> list[Any]:
+        is_thinned = max(dataset.size for _, dataset in pilots) < size
+        own = (
+            common_lengths([layout_of(dataset) for _, dataset in pilots]) if is_thinned else lengths
+        )
+        results: list[Any] = [NOT_FINITE] * len(pilots)
+        for found in _fit_by_shape(dict(enumerate(pilots)), own, None, mapper):
+            for place in np.flatnonzero(np.isfinite(found.log_evidence)):
+                results[found.members[place]] = found.problem(place)
+        return results
+
+    ready = dict(zip(problems, warmed_up(list(problems.values()), fit_pilots), strict=True))
+    errors = {index: ready.pop(index) for index in problems if isinstance(ready[index], str)}
+    stacks = _fit_by_shape(ready, lengths, settings, mapper)
+    for found in stacks:
+        errors |= dict.fromkeys(found.members[np.isnan(found.log_evidence)].tolist(), NOT_FINITE)
+    return stacks, errors
+
+
+def _fit_by_shape(
+    problems: dict[int, Problem], lengths: Lengths, settings: Settings | None, mapper: Mapper
+) -> list[Stack]:
+    alike: dict[Any, dict[int, Problem]] = {}
+    for index, (model, dataset) in problems.items():
+        leaves, structure = jax.tree.flatten(problem := (model, padded(dataset, lengths)))
+        shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        alike.setdefault((structure, shapes), {})[index] = problem
+
+    stacks = []
+    for group in alike.values():
+        model, dataset = next(iter(group.values()))
+        own = settings or Settings.of_pilot(model)
+        fitted, *status = _fit_stack(dataset, list(group.values()), own, mapper)
+        counts = np.array([[(n, kept) for n, kept, _ in layout_of(problems[i][1])] for i in group])
+        stacks.append(Stack(np.array(list(group)), *fitted, lengths, counts, *status))
+    return stacks
+
+
+def with_used(dataset: Dataset) -> Dataset:
+    """Which entries count, spelled out so that all members have one structure."""
+    return replace(dataset, used=tuple(dataset._used())) if dataset.outputs else dataset
+
+
+@boundary
+def _fit_stack(first: Dataset, problems: list[Problem], settings: Settings, mapper: Mapper) -> Any:
+    given, mapper = stack(problems), mapper.narrowed(len(problems))
+    objective, starts, rows = mapper(_starts, given, (settings.key,), (settings.restarts,))
+    whole = searched = objective
+    if first.outputs:
+        whole, searched = (
+            replace(objective, dataset=replace(objective.dataset, used=stack(used)))
+            for used in (
+                [with_used(dataset).used for _, dataset in problems],
+                [with_used(d.without_constant_outputs(d)).used for _, d in problems],
+            )
+        )
+
+    guesses, each = starts.shape[1] - settings.restarts, np.arange(len(starts))
+    losses = mapper(_losses, (searched, starts), (np.int32(guesses),))[0][:, :guesses]
+    chosen = worth_descending(losses, objective.model, settings.restarts)
+    ends = stack([_descend(searched, starts[each, k], rows, settings, mapper) for k in chosen.T])
+    best = take(ends, (np.argmin(ends.best.loss, axis=0), each))
+
+    starts[:, 0] = best.best.z
+    _, evidence, fitted = mapper(_losses, (whole, starts), (np.int32(1),))
+    evidence = np.where(np.isfinite(best.best.loss) | (settings.steps == 0), evidence, np.nan)
+    fitted = _with_given_knowledge(tie(fitted), given)
+    history = best.history[:, : best.step.max()].copy()
+    return fitted, best.converged & np.isfinite(evidence), best.step, evidence, history
+
+
+def _with_given_knowledge(fitted: Problem, given: Problem) -> Problem:
+    """`fitted`, with the given arrays wherever nothing trains: a device may have rounded them."""
+    known = dict(jax.tree.leaves_with_path(given))
+    trains = jax.tree.leaves_with_path(partition(fitted)[0])
+    for path, _ in trains:
+        known.pop(path, None)
+    model, dataset = tie(jax.tree.map_with_path(lambda path, leaf: known.get(path, leaf), fitted))
+    return model, replace(dataset, used=given[1].used)
+
+
+def _starts(problem: Problem, key: Any, restarts: int) -> tuple[Objective, Any, Any]:
+    return *starts_of(*problem, key, restarts), jnp.asarray(problem[1].observed_count())
+
+
+def _losses(member: tuple[Objective, Any], count: Any) -> tuple[Any, Any, Problem]:
+    """The loss at the first `count` starts, the evidence at the last, and the problem at the first.
+
+    The scan of the guesses and the end of a fit share this one compilation.
+    """
+    objective, starts = member
+
+    def visit(index: Any, found: tuple[Any, Any]) -> tuple[Any, Any]:
+        loss, solution = solve_at(objective, starts[index])
+        return found[0].at[index].set(loss), jnp.where(
+            solution.is_sound, solution.log_evidence, jnp.nan
+        )
+
+    blank = jnp.zeros(len(starts), starts.dtype), jnp.zeros((), starts.dtype)
+    return *jax.lax.fori_loop(0, count, visit, blank), objective.at(starts[0])
+
+
+def _first_burst(member: Any, key: Any, until: Any, optimizer: Any, capacity: int) -> Descent:
+    objective, z, rows = member
+    descent = descent_from(z, objective.model, rows, key, optimizer, capacity)
+    return _next_burst((objective, descent), key, until, optimizer)
+
+
+def _next_burst(member: tuple[Objective, Descent], key: Any, until: Any, optimizer: Any) -> Descent:
+    objective, descent = member
+    return advance(objective, descent._replace(key=key), until, optimizer)._replace(key=None)
+
+
+def _descend(
+    objective: Objective, z: Any, rows: Any, settings: Settings, mapper: Mapper
+) -> Descent:
+    """Members in turn each run to their end. Members at once regroup as they finish."""
+    until = settings.steps if mapper.in_turn else 0
+    static = settings.optimizer, settings.capacity
+    descents = mapper(_first_burst, (objective, z, rows), (settings.key, np.int32(until)), static)
+    while until < settings.steps and (active := np.flatnonzero(~descents.finished)).size:
+        until = min(until + _BURST, settings.steps)
+        shared, members = (settings.key, np.int32(until)), take((objective, descents), active)
+        moved = mapper.narrowed(len(active))(_next_burst, members, shared, static[:1])
+        jax.tree.map(lambda all, some, where=active: all.__setitem__(where, some), descents, moved)
+    return descents._replace(optimizer_state=None)
