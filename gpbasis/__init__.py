@@ -1,6 +1,6 @@
 """Learn an unknown function from measurements of it, in any units."""
 
-from gpbasis import bases, kernels, ops, priors
+from gpbasis import bases, kernels, nested, ops, priors
 from gpbasis.core.parameters import Bounded, Fixed, Positive, Real
 from gpbasis.core.trees import log_prior, partition, tie
 from gpbasis.data.noise import Noise
@@ -49,6 +49,7 @@ __all__ = [
     "least_squares",
     "load",
     "log_prior",
+    "nested",
     "ops",
     "partition",
     "priors",

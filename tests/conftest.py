@@ -11,7 +11,7 @@ DATA = Path(os.environ.get("GPBASIS_DATA", Path(__file__).parents[2] / "shared" 
 
 # Close variants of other tests, left to `-m slow` so that the default run stays short.
 SLOW = re.compile(
-    r"""conformance.*\[(FITC|GP\ with)
+    r"""conformance.*\[(FITC|GP\ with|nested)
     | conformance.*(vmap|masking|float32|outputs|columns|constant_column).*\[VFE
     | conformance.*\[(LinearModel|VFE)-(True|0\.6)
     | vmap\[LinearModel

@@ -12,7 +12,7 @@ from gpbasis import bases, kernels, ops
 
 MODELS = {
     "VFE": gb.VFE(kernels.RBF(), gb.Fixed(np.linspace(0, 5, 12))),
-    "FITC": gb.FITC(kernels.RBF(), 12),
+    "FITC": gb.FITC(kernels.RBF(), gb.Fixed(np.linspace(0, 5, 12))),
     "LinearModel": gb.LinearModel(bases.Legendre(9)),
     "many rows": gb.LinearModel(bases.BSpline(12)),
     "batch": gb.GP(kernels.RBF()),

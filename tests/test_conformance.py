@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gpbasis as gb
-from gpbasis import bases, kernels
+from gpbasis import bases, kernels, nested
 
 MODELS = {
     "GP": gb.GP(kernels.RBF()),
@@ -16,6 +16,11 @@ MODELS = {
     "FITC": gb.FITC(kernels.RBF(), 20),
     "VFE": gb.VFE(kernels.RBF(), 20),
     "LinearModel": gb.LinearModel(bases.Legendre(8)),
+    "nested NeuralBasis": gb.LinearModel(nested.NeuralBasis([16], key=jax.random.key(0))),
+    "nested Network": nested.Network([8], key=jax.random.key(0)),
+    "nested Embedded": gb.GP(kernels.Embedded(kernels.RBF(), rank=1)),
+    "nested Gibbs": gb.GP(kernels.Gibbs(nested.LatentField(), nested.LatentField())),
+    "nested DeepGP": nested.DeepGP(2, 12),
 }
 
 U, Y, GRID, TRUTH = dense.wiggle()
@@ -206,7 +211,7 @@ def test_fits_of_one_shape_compile_once(model, compilations):
     run(0)
     arrays = len(jax.live_arrays())
     with compilations() as names:
-        for seed in range(1, 100):
+        for seed in range(1, 100 if type(model).__module__.startswith("gpbasis.models") else 5):
             run(seed)
     assert names == []
     assert len(jax.live_arrays()) <= arrays

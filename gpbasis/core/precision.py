@@ -53,8 +53,9 @@ def to_host(tree: T) -> T:
     """Turn concrete JAX arrays into NumPy's, which keep float64 whatever the flag says."""
 
     def convert(leaf: Any) -> Any:
-        concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer)
-        return np.array(leaf)[()] if concrete and eqx.is_array_like(leaf) else leaf
+        if not isinstance(leaf, jax.Array) or isinstance(leaf, Tracer):
+            return leaf
+        return leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else np.array(leaf)[()]
 
     return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Resident))
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import KeyPath, keystr
 
 from gpbasis.core.component import Component, hold_static, is_held, release, replace
-from gpbasis.core.parameters import Fixed, Free, Parameter, Positive, is_unset
+from gpbasis.core.parameters import Fixed, Free, Latent, Parameter, Positive, is_unset
 from gpbasis.core.precision import is_traced, namespace, to_host, x64_enabled
 
 T = TypeVar("T")
@@ -40,6 +40,11 @@ def map_parameters(function: Callable[[Any], Any], tree: T) -> T:
 def parameters_of(tree: Any) -> list[tuple[KeyPath, Any]]:
     nodes = jax.tree.leaves_with_path(tree, is_leaf=is_parameter)
     return [(path, node) for path, node in nodes if is_parameter(node)]
+
+
+def unstated_fields(tree: Any) -> set[str]:
+    """The fields, such as `.lengthscale`, that are or hold a parameter that waits for its start."""
+    return {str(key) for path, node in parameters_of(tree) if is_unset(node) for key in path}
 
 
 def adopt(tree: T) -> T:
@@ -164,6 +169,12 @@ def free_parameters(tree: Any) -> list[tuple[KeyPath, Free]]:
     return [(path, node) for path, node in parameters_of(_once(tree)) if isinstance(node, Free)]
 
 
+def weight_count(tree: Any) -> int:
+    """How many of the numbers that train are weights, rather than hyperparameters."""
+    weights = map_parameters(lambda p: p if isinstance(p, Latent) else None, tree)
+    return sum(leaf.size for leaf in jax.tree.leaves(partition(weights)[0]))
+
+
 def freeze(tree: T, spare: Callable[[Parameter], bool] = lambda _: False) -> T:
     """The tree with everything that would train made `Fixed`, but for the parameters to `spare`."""
 
@@ -205,6 +216,7 @@ def log_prior(tree: Any) -> Any:
     """The log density of the tree's priors, over the unconstrained coordinates.
 
     Each parameter with a prior adds log p(value) + log |d value / d raw|, once for each name.
+    A latent field adds its Occam factor.
     """
     check_ties(tree)
     with jax.enable_x64(x64_enabled() or not is_traced(tree)):
@@ -217,7 +229,14 @@ def log_prior(tree: Any) -> Any:
                 density = resolve(parameter.prior, raw.dtype).log_prob(parameter.value)
                 term = jnp.sum(density) + jnp.sum(parameter._log_jacobian(raw))
                 total += term.astype(raw.dtype)
+        for part in jax.tree.leaves(tree, is_leaf=_has_volume):
+            if _has_volume(part):
+                total += resolve(part, jnp.asarray(part.rows).dtype)._log_volume()
         return to_host(total)
+
+
+def _has_volume(node: Any) -> bool:
+    return isinstance(node, Component) and hasattr(node, "_log_volume")
 
 
 def keep_originals(computed: T, original: Any) -> T:

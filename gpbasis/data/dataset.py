@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from gpbasis.core.component import Component, replace
 from gpbasis.core.precision import is_traced, namespace, precision_of
 from gpbasis.core.trees import resolve, same
-from gpbasis.data.noise import known_to_be_zero, noise_variance, with_start
+from gpbasis.data.noise import known_to_be_zero, noise_variance
 from gpbasis.data.observations import Obs
 from gpbasis.operators.algebra import Function
 from gpbasis.operators.sites import Sites, per_row_values
@@ -198,13 +198,6 @@ class Dataset(Component):
             return block._like_y(jnp.where(used, part, jnp.nan))
 
         return list(map(restore, self.blocks, parts, self._used(), self.kept))
-
-    def with_noise_starts(self, levels: Sequence[Array]) -> Self:
-        """Start each block's unknown noise at its level, which is shaped like one row of its y."""
-        pairs = zip(self.blocks, levels, strict=True)
-        return replace(
-            self, blocks=tuple(replace(b, noise=with_start(b.noise, at)) for b, at in pairs)
-        )
 
     def without_exact_repeats(self) -> Self:
         """Use each exact observation once, and refuse two that contradict each other."""

@@ -1,14 +1,27 @@
 """The sizes that make defaults independent of units. All of it traces, and respects masks."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from gpbasis.core.component import Component
+
 Table = Float[Array, "n k"]
 Flags = Bool[Array, "n k"]
+
+RANKS = 3
+# How many points stand for the data where their averages suffice.
+PROBES = 512
+
+
+def ranked_rows(observed: Bool[Array, " n"], fractions: Array) -> Array:
+    """The rows that lie these fractions of the way through the observed ones."""
+    rank = jnp.cumsum(observed, dtype=jnp.int32)
+    wanted = jnp.minimum((fractions * rank[-1]).astype(jnp.int32) + 1, rank[-1])
+    return jnp.searchsorted(rank, wanted, method="compare_all" if len(fractions) < 64 else "scan")
 
 
 def average(values: Table, observed: Flags) -> Float[Array, " k"]:
@@ -34,8 +47,8 @@ class Guess(NamedTuple):
     detail: float | Array = 0.0
     # The noise, as a fraction of the spread of y.
     noise: float | Array = 0.1
-    # Which of the likely periods to take.
-    period_rank: int | Array = 0
+    # Which of the `RANKS` likely periods, or directions, to take.
+    rank: int | Array = 0
 
 
 class Scales(NamedTuple):
@@ -44,6 +57,7 @@ class Scales(NamedTuple):
     points: Float[Array, "n d"]
     signal: Float[Array, "n q"]
     observed: Bool[Array, " n"]
+    is_value: Bool[Array, " n"]
     amplitude: Float[Array, ""]
     guess: Guess
     # Whether the origin of x is arbitrary, as it is when the mean follows the data.
@@ -74,11 +88,15 @@ class Scales(NamedTuple):
 
     def probes(self, count: int) -> Float[Array, "k d"]:
         """Points spread over the observed rows by rank, so masking a row equals deleting it."""
-        rank = jnp.cumsum(self.observed)
-        wanted = (jnp.arange(count) + 0.5) / count * rank[-1]
-        return self.points[
-            jnp.searchsorted(rank, wanted, method="compare_all" if count < 64 else "scan")
-        ]
+        return self.points[self.probe_rows(count)]
+
+    def probe_rows(self, count: int) -> Array:
+        return ranked_rows(self.observed, (np.arange(count, dtype=np.float32) + 0.5) / count)
+
+    def values_first(self) -> Self:
+        """Only the plain values, if there are any: an operator's rows have another signal."""
+        values = self.observed & self.is_value
+        return self._replace(observed=jnp.where(values.any(), values, self.observed))
 
     def lengthscale(self) -> Float[Array, " d"]:
         broad = self.points.shape[1] ** 0.5
@@ -94,3 +112,27 @@ class Scales(NamedTuple):
         apart = self.observed[None] & (squares > jnp.finfo(squares.dtype).eps ** 1.5)
         nearest = jnp.min(jnp.where(apart, squares, 1e4), axis=1)
         return jnp.exp(jnp.mean(jnp.log(nearest)) / 2)
+
+
+class Standardizer(Component):
+    """Takes a point to units in which each input has mean 0 and variance 1 over the data."""
+
+    center: Any
+    scale: Any
+
+    @classmethod
+    def of(cls, scales: Scales) -> Self:
+        return cls.of_points(scales.probes(PROBES))
+
+    @classmethod
+    def of_points(cls, points: Table) -> Self:
+        everywhere = jnp.ones((len(points), 1), bool)
+        center = average(points, everywhere)
+        return cls(center, spread(points - center[None], everywhere, center))
+
+    def __call__(self, x: Array) -> Array:
+        return (x - self.center) / self.scale
+
+    def check(self, inputs: int, owner: str) -> None:
+        if (own := self.scale.shape[-1]) != inputs:
+            raise ValueError(f"The {owner} was set up for {own} input(s), but x has {inputs}.")

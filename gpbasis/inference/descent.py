@@ -129,3 +129,9 @@ def _judged_by_history(state: Descent) -> Descent:
     converged = ~state.finished & (window >= _PATIENCE) & (earlier - loss < slack)
     best = state.best._replace(loss=jnp.where(jnp.isfinite(loss), loss, state.best.loss))
     return state._replace(converged=converged, best=best)
+
+
+@functools.cache
+def annealed_adam(steps: int) -> Any:
+    """For minibatches. One object for each length of schedule means one compilation."""
+    return optax.adam(optax.warmup_cosine_decay_schedule(0.0, 0.03, steps // 50, max(steps, 1)))

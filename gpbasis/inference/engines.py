@@ -35,7 +35,7 @@ class OneDevice:
     # Whether other processes take each step too, so that all must pause after the same ones.
     in_lockstep = False
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Any) -> None:
         self._objective = jax.device_put(objective)
 
     def solve(self, z: Any) -> tuple[Array, Solution]:

@@ -62,7 +62,7 @@ def fit(
     settings = Settings.of(model, optimizer, steps, restarts, key)
     if mesh is not None:
         _require_splittable(model, dataset, mesh)
-    result = _fit(dataset, model, settings, progress, mesh)
+    result = fit_prepared(dataset, model, settings, progress, mesh)
     if not is_traced(result) and not result.converged:
         ran_out = result.steps == settings.steps
         advice = "Allow more steps=" if ran_out else "Try other starting values"
@@ -91,11 +91,11 @@ def _require_splittable(model: Model, dataset: Dataset, mesh: Any) -> None:
 
 
 @boundary
-def _fit(
+def fit_prepared(
     dataset: Dataset, model: Model, settings: Settings, progress: bool | None, mesh: Any = None
 ) -> Fit:
     def fit_pilots(pilots: list[Problem]) -> list[Problem]:
-        fits = (_fit(rows, m, Settings.of_pilot(m), progress) for m, rows in pilots)
+        fits = (fit_prepared(rows, m, Settings.of_pilot(m), progress) for m, rows in pilots)
         return [(found.model, found.posterior._dataset) for found in fits]
 
     is_distributed = mesh is not None and mesh.is_multi_process
@@ -104,7 +104,7 @@ def _fit(
     count = rows.observed_count() if rows.is_shared else dataset.observed_count()
     ((model, sample),) = warmed_up([(model, sample)], fit_pilots)
 
-    sample = padded(sample, lengths_for(model, sample))
+    ranks, sample = model._rival_ranks, padded(sample, lengths_for(model, sample))
     options = settings.key, settings.optimizer, settings.restarts, settings.capacity
     objective, descents = to_host(begin(model, sample, count, *options))
     model, sample = tie(keep_originals((objective.model, objective.dataset), (model, sample)))
@@ -114,7 +114,7 @@ def _fit(
     searched = whole.without_constant_outputs(sample)
 
     if is_traced(objective, descents):
-        best = _search_traced(replace(objective, dataset=searched), descents, settings)
+        best = _search_traced(replace(objective, dataset=searched), descents, ranks, settings)
         status = best.converged, best.step, best.history[: settings.steps]
         _, solution = solve_at(objective, best.best.z)
     else:
@@ -124,7 +124,7 @@ def _fit(
             return OneDevice(own) if mesh is None else SplitRows(own, mesh, rows.is_shared)
 
         engine = engine_for(searched)
-        best = _search(engine, objective, descents, settings, progress)
+        best = _search(engine, objective, descents, ranks, settings, progress)
         status = bool(best.converged), int(best.step), best.history[: best.step]
         _, solution = (engine if searched is whole else engine_for(whole)).solve(best.best.z)
     model, whole = objective.at(best.best.z)
@@ -132,10 +132,12 @@ def _fit(
     return Fit(posterior, *status)
 
 
-def _search_traced(objective: Objective, descents: Descent, settings: Settings) -> Descent:
+def _search_traced(
+    objective: Objective, descents: Descent, ranks: int, settings: Settings
+) -> Descent:
     guessed = descents.z[: len(descents.z) - settings.restarts]
     losses = jax.lax.map(lambda z: solve_at(objective, z)[0], guessed)
-    chosen = worth_descending(losses, objective.model, settings.restarts)
+    chosen = worth_descending(losses, ranks, settings.restarts)
     starts = _member(jax.tree.map(jnp.asarray, descents), chosen)
     ends = jax.lax.map(lambda s: advance(objective, s, settings.steps, settings.optimizer), starts)
     return _member(ends, jnp.argmin(ends.best.loss))
@@ -145,13 +147,14 @@ def _search(
     engine: OneDevice,
     objective: Objective,
     descents: Descent,
+    ranks: int,
     settings: Settings,
     progress: bool | None,
 ) -> Descent:
     """`_search_traced` in Python, which can report progress and raise."""
     guessed = descents.z[: len(descents.z) - settings.restarts]
     losses = [float(engine.solve(z)[0]) for z in guessed] if len(guessed) > 1 else [0]
-    chosen = worth_descending(np.array(losses), objective.model, settings.restarts)
+    chosen = worth_descending(np.array(losses), ranks, settings.restarts)
     ends = [run(engine, _member(descents, index), settings, progress) for index in chosen]
     best = min(ends, key=lambda descent: descent.best.loss)
     if settings.steps and not np.isfinite(best.best.loss):

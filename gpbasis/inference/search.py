@@ -84,11 +84,10 @@ def descent_from(
     return Descent.at(z, optimizer, key, capacity, model._tolerance(jnp.asarray(rows, z.dtype)))
 
 
-def worth_descending(losses: Any, model: Model, restarts: int) -> Any:
+def worth_descending(losses: Any, ranks: int, restarts: int) -> Any:
     """Which starts to descend from, given the guesses' losses along the last axis."""
     xp, guesses = (np if isinstance(losses, np.ndarray) else jnp), losses.shape[-1]
     # Each rank is a different reading of the data, and has its own best guess.
-    ranks = model._rival_ranks
     by_rank = losses.reshape(*losses.shape[:-1], -1, ranks)
     best = xp.argmin(by_rank, axis=-2) * ranks + xp.arange(ranks).reshape(
         (1,) * (losses.ndim - 1) + (-1,)
@@ -118,6 +117,6 @@ def begin(
     capacity: int,
 ) -> tuple[Objective, Descent]:
     objective, starts = starts_of(model, dataset, key, restarts)
-    return objective, jax.vmap(lambda z: descent_from(z, model, rows, key, optimizer, capacity))(
-        starts
-    )
+    return objective, jax.vmap(
+        lambda z: descent_from(z, objective.model, rows, key, optimizer, capacity)
+    )(starts)

@@ -1,6 +1,8 @@
 """Covariance functions. Combine them with `+` and `*`, or subclass `Kernel`."""
 
 from gpbasis.kernels.base import Kernel, Product, Sum
+from gpbasis.kernels.gibbs import Gibbs
+from gpbasis.kernels.mapped import Embedded, Mapped
 from gpbasis.kernels.mercer import Mercer
 from gpbasis.kernels.pde import Harmonic, Heat, Helmholtz
 from gpbasis.kernels.periodic import Periodic
@@ -18,11 +20,14 @@ from gpbasis.kernels.stationary import (
 __all__ = [
     "RBF",
     "Constant",
+    "Embedded",
+    "Gibbs",
     "Harmonic",
     "Heat",
     "Helmholtz",
     "Kernel",
     "Linear",
+    "Mapped",
     "Matern12",
     "Matern32",
     "Matern52",

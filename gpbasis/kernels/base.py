@@ -20,7 +20,7 @@ from gpbasis.core.component import Component, replace
 from gpbasis.core.memory import require_memory
 from gpbasis.core.parameters import Free, is_unset, shape_of, start
 from gpbasis.core.precision import boundary
-from gpbasis.core.trees import adopt, resolve
+from gpbasis.core.trees import adopt, resolve, unstated_fields
 from gpbasis.data.scales import Scales
 
 Point = Float[Array, " d"]
@@ -180,7 +180,7 @@ def walk(kernel: Kernel) -> Iterator[Kernel]:
 
 def unstated(kernel: Kernel, field: str) -> bool:
     """Whether a field of this name waits for its start anywhere in the kernel."""
-    return any(is_unset(getattr(part, field, None)) for part in walk(kernel))
+    return f".{field}" in unstated_fields(kernel)
 
 
 def check_inputs(kernel: Kernel, inputs: int) -> None:

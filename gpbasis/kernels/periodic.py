@@ -16,12 +16,10 @@ from gpbasis.core.parameters import (
     is_unset,
     start,
 )
-from gpbasis.data.scales import Scales
+from gpbasis.data.scales import RANKS, Scales
 from gpbasis.kernels import features
 from gpbasis.kernels.base import Block, Kernel, Points
 from gpbasis.kernels.distances import squared_distances
-
-PERIOD_RANKS = 3
 
 
 class Periodic(Kernel):
@@ -79,7 +77,7 @@ class Periodic(Kernel):
     def _with_starts(self, scales: Scales) -> Self:
         spread, period = scales.spread(), self.period
         if is_unset(period):
-            period = start(period, _likely_periods(scales)[:, jnp.int32(scales.guess.period_rank)])
+            period = start(period, _likely_periods(scales)[:, jnp.int32(scales.guess.rank)])
         if isinstance(period, Positive):
             # A change of period adds up over the cycles that the data span.
             cycles = jnp.broadcast_to(spread / period.value, spread.shape)
@@ -119,7 +117,7 @@ def _likely_periods(scales: Scales) -> Float[Array, "d rank"]:
         spectrum = jax.lax.map(power, frequencies, batch_size=8)
         spectrum = jnp.where((frequencies < nyquist) & (steps < 8 * weight.sum()), spectrum, 0)
         peaks = []
-        for _ in range(PERIOD_RANKS):
+        for _ in range(RANKS):
             peaks.append(frequencies[jnp.argmax(spectrum)])
             spectrum = jnp.where(jnp.abs(frequencies - peaks[-1]) * span > 2, spectrum, 0)
         return 1 / jnp.stack(peaks)

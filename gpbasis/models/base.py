@@ -13,12 +13,22 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpbasis.core.component import Component
 from gpbasis.core.parameters import Positive, start
 from gpbasis.core.precision import boundary, is_traced
-from gpbasis.core.trees import check_ties, keep_originals, map_parameters, resolve, tie
+from gpbasis.core.trees import (
+    check_ties,
+    keep_originals,
+    map_parameters,
+    resolve,
+    tie,
+    unstated_fields,
+    weight_count,
+)
 from gpbasis.data.dataset import Data, Dataset
 from gpbasis.data.padding import Lengths, padded, shared_lengths
-from gpbasis.data.scales import Guess
+from gpbasis.data.scales import RANKS, Guess
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.solution import Solution
+
+_FEW_WEIGHTS = 32
 
 M = TypeVar("M", bound="Model")
 Problem = tuple["Model", Dataset]
@@ -33,10 +43,9 @@ class Model(Component):
     _takes_masked_rows: ClassVar[bool] = True
     # Whether the evidence is a function of sums over rows, so that devices can share the rows.
     _streams_rows: ClassVar[bool] = False
-    # Whether `_objective` draws random numbers, and how long a fit and a pilot fit may take.
+    # Whether `_objective` draws random numbers, and how many steps a fit may take.
     _is_stochastic: ClassVar[bool] = False
     _steps: ClassVar[int] = 1000
-    _pilot_steps: ClassVar[int] = 200
 
     def __check_init__(self) -> None:
         check_ties(self, lambda path: keystr(path).lstrip("."))
@@ -74,7 +83,11 @@ class Model(Component):
     @property
     def _rival_ranks(self) -> int:
         """How many ranks of guesses, which vary fastest, each deserve a descent of their own."""
-        return 1
+        return RANKS if ".span" in unstated_fields(self) else 1
+
+    @property
+    def _pilot_steps(self) -> int:
+        return 200
 
     def _optimizer(self, steps: int) -> Any:
         """The default optimiser, or None for L-BFGS."""
@@ -82,7 +95,8 @@ class Model(Component):
 
     def _tolerance(self, rows: Array) -> Any:
         """The least gain in log evidence that is worth ten more steps, for this many rows."""
-        return 1e-4
+        # A network's weights can creep on for ever, long after predictions have stopped improving.
+        return 1e-4 * rows if weight_count(self) > _FEW_WEIGHTS else 1e-4
 
     @abc.abstractmethod
     def _with_starts(self, dataset: Dataset, guess: Guess | None) -> tuple[Self, Dataset]:
@@ -156,13 +170,15 @@ def with_starts(model: M, dataset: Dataset, guess: Guess | None = None) -> tuple
 
 def initialize(model: M, data: Data) -> tuple[M, Data]:
     """The model and data with every `None` at its start from the data, the mean included."""
-    model, dataset = _initialize(prepare(model, data), model)
+    model, dataset = initialized(prepare(model, data), model)
     return model, dataset.as_given(dataset.blocks)
 
 
 @boundary
-def _initialize(dataset: Dataset, model: M) -> tuple[M, Dataset]:
-    return tie(keep_originals(_compiled_starts(model, dataset), (model, dataset)))
+def initialized(dataset: Dataset, model: M) -> tuple[M, Dataset]:
+    rows = padded(dataset, lengths_for(model, dataset))
+    model, rows = tie(keep_originals(_compiled_starts(model, rows), (model, rows)))
+    return model, dataset.with_parameters_of(rows)
 
 
 _compiled_starts = jax.jit(with_starts)

@@ -18,7 +18,7 @@ from gpbasis.core.streaming import map_leading
 from gpbasis.core.trees import parameters_of, resolve
 from gpbasis.core.weights import Prior, Weights, solve_weights
 from gpbasis.data.dataset import Dataset, Rows
-from gpbasis.data.scales import Guess, Scales, average
+from gpbasis.data.scales import PROBES, Guess, Scales, average
 from gpbasis.models.base import Model
 from gpbasis.models.expansion import (
     Expansion,
@@ -31,8 +31,6 @@ from gpbasis.models.expansion import (
 )
 from gpbasis.models.survey import Survey, guesses
 from gpbasis.operators.sites import Sites
-
-_PROBES = 512
 
 
 class DataPrior(Component):
@@ -146,6 +144,9 @@ class LinearModel(Model):
             return Prior(level * prior.constant, strength * prior.root, flat=False)
         return Prior(None, square_root(prior, self.basis._size(inputs)), flat=False)
 
+    def _basis_of(self, output: Array) -> Basis:
+        return self.basis
+
     def _weights(self, dataset: Dataset) -> tuple[Weights, Array, Array]:
         """For each output of a resolved model: its weights, evidence and degrees of freedom."""
         rows = dataset.rows()
@@ -154,12 +155,13 @@ class LinearModel(Model):
             noisy = observed & (variance > 0) if sum(dataset.exact_rows()) else observed
             weight = jnp.where(noisy, jax.lax.rsqrt(jnp.where(noisy, variance, 1)), 0)
             prior = self._prior(dataset.inputs, output)
-            exact = self._exact(rows, dataset.exact_rows(), y, observed & ~noisy)
+            basis = self._basis_of(output)
+            exact = _exact(basis, rows, dataset.exact_rows(), y, observed & ~noisy)
             if exact is not None and prior.flat:
                 # Constraints mix the terms, which must first be brought to one size.
                 sizes = jax.lax.stop_gradient(_term_sizes(self.basis, Survey.of(dataset, None)))
                 prior = Prior(root=jnp.diag(1 / collectives.averaged(sizes)))
-            weights = solve_weights(streams(self.basis, rows, weight, y), prior, exact)
+            weights = solve_weights(streams(basis, rows, weight, y), prior, exact)
 
             count = collectives.summed(jnp.sum(noisy, dtype=weight.dtype))
             freedom = (
@@ -178,21 +180,6 @@ class LinearModel(Model):
             solve, outputs, rows.values.T, dataset.noise_variance().T, rows.observed.T
         )
 
-    def _exact(self, rows: Rows, counts: list[int], y: Array, exact: Array) -> Any:
-        """The exact rows of the design and of y. Rows of zeros fill up the static counts."""
-        parts = []
-        for sites, count, values, flags in zip(
-            rows.sites, counts, rows.split(y), rows.split(exact), strict=True
-        ):
-            if count:
-                (index,) = jnp.nonzero(flags, size=count)
-                active = jnp.arange(count) < jnp.sum(flags)
-                chosen = dense_design(self.basis, sites.rows(index)).T
-                parts.append(
-                    (jnp.where(active[:, None], chosen, 0), jnp.where(active, values[index], 0))
-                )
-        return collectives.stacked(tuple(map(jnp.concatenate, zip(*parts, strict=True)))) or None
-
     def _log_evidence(self, dataset: Dataset) -> Float[Array, ""]:
         return jnp.sum(self._weights(dataset)[1])
 
@@ -209,8 +196,24 @@ class LinearModel(Model):
         )
 
 
+def _exact(basis: Basis, rows: Rows, counts: list[int], y: Array, exact: Array) -> Any:
+    """The exact rows of the design and of y. Rows of zeros fill up the static counts."""
+    parts = []
+    for sites, count, values, flags in zip(
+        rows.sites, counts, rows.split(y), rows.split(exact), strict=True
+    ):
+        if count:
+            (index,) = jnp.nonzero(flags, size=count)
+            active = jnp.arange(count) < jnp.sum(flags)
+            chosen = dense_design(basis, sites.rows(index)).T
+            parts.append(
+                (jnp.where(active[:, None], chosen, 0), jnp.where(active, values[index], 0))
+            )
+    return collectives.stacked(tuple(map(jnp.concatenate, zip(*parts, strict=True)))) or None
+
+
 def _probe(basis: Basis, scales: Scales) -> Array:
-    return jax.vmap(basis._terms)(scales.probes(_PROBES))
+    return jax.vmap(basis._terms)(scales.probes(PROBES))
 
 
 def _root_mean_square(basis: Basis, terms: Array, inputs: int) -> Array:

@@ -245,7 +245,10 @@ class Posterior:
                         f"The prediction is not finite in {name_rows(~finite)}, where the kernel, "
                         "basis or mean is undefined, or overflows."
                     )
-        return jax.tree.map(lambda result: result.reshape(self._shape(sites, single))[()], results)
+        return jax.tree.map(
+            lambda result: result.reshape(self._shape(sites, single) + result.shape[3:])[()],
+            results,
+        )
 
     def _data_noise(self, op: Any, request: str) -> Any:
         blocks = [block for block in self._dataset.blocks if same(block.op, op)]
@@ -267,7 +270,7 @@ class Posterior:
         sd = as_noise(as_finite(noise, "noise"), shape, shape).astype(self.dtype)
         check_noise(sd, np.ones(shape or 1, bool))
         xp = jnp if is_traced(sd, latent) else np
-        return Prediction(latent.mean, latent.var + xp.broadcast_to(sd, shape) ** 2)
+        return latent._widened(xp.broadcast_to(sd, shape) ** 2)
 
     def _require_joint(self, request: str, sites: Sites, numbers: int) -> None:
         require_memory(
@@ -299,7 +302,9 @@ def _by_site(function: Any, solution: Solution | Draw, sites: Sites) -> Any:
     """A function of rows, at all sites in chunks, as `(site, output, component)`."""
     sites = resolve(sites, sites.x.dtype)
     results = by_row(function, sites, solution.width * sites.evaluations)
-    return jax.tree.map(lambda a: a.reshape(len(sites), sites.width, a.shape[1]).mT, results)
+    return jax.tree.map(
+        lambda a: a.reshape(len(sites), sites.width, *a.shape[1:]).swapaxes(1, 2), results
+    )
 
 
 def _interleaved(blocks: Array, width: int) -> Array:
@@ -319,12 +324,12 @@ def _mean(solution: Solution | Draw, sites: Sites) -> Array:
 def _marginals(
     outputs: tuple[int, ...], solution: Solution, noise: Any, sites: Sites
 ) -> Prediction:
-    mean, variance = _by_site(solution.marginals, solution, sites)
-    if noise is not None:
-        everywhere = jnp.ones((len(sites), *outputs, *sites.shape), bool)
-        added = noise_variance(resolve(noise, sites.x.dtype), sites.x, everywhere)
-        variance += added.reshape(variance.shape)
-    return Prediction(mean, variance)
+    latent = _by_site(solution.prediction, solution, sites)
+    if noise is None:
+        return latent
+    everywhere = jnp.ones((len(sites), *outputs, *sites.shape), bool)
+    added = noise_variance(resolve(noise, sites.x.dtype), sites.x, everywhere)
+    return latent._widened(added.reshape(latent.var.shape))
 
 
 @jax.jit

@@ -12,6 +12,7 @@ from gpbasis.core.precision import Resident
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.tiled import Tiled
 from gpbasis.data.dataset import Dataset
+from gpbasis.models.prediction import Prediction
 from gpbasis.operators.sites import Sites
 
 PerOutput = Inexact[Array, "m q"]
@@ -66,6 +67,9 @@ class Solution(Resident):
     @abc.abstractmethod
     def marginals(self, sites: Sites) -> tuple[PerOutput, PerOutput]:
         """The mean and the variance."""
+
+    def prediction(self, sites: Sites) -> Prediction:
+        return Prediction(*self.marginals(sites))
 
     @abc.abstractmethod
     def joint(self, sites: Sites) -> tuple[Inexact[Array, "q m m"], Float[Array, "q m"]]:

@@ -12,12 +12,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from gpbasis.bases.base import dense_design
 from gpbasis.core.arrays import as_count, as_finite
 from gpbasis.core.component import replace
-from gpbasis.core.linalg import factorize, solve
 from gpbasis.core.memory import require_memory
 from gpbasis.core.parameters import (
     Bounded,
@@ -28,52 +27,23 @@ from gpbasis.core.parameters import (
     shape_of,
     start,
 )
-from gpbasis.core.storable import storable
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.streams import Chunk, Design, Stream
-from gpbasis.core.tiled import Tiled
 from gpbasis.core.trees import freeze, parameters_of, resolve
 from gpbasis.core.weights import Prior, log_integral, solve_weights
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.observations import Obs
 from gpbasis.data.scales import Scales
-from gpbasis.kernels.base import Kernel, block
-from gpbasis.kernels.functionals import cross_covariance, variances
+from gpbasis.kernels.base import Kernel
 from gpbasis.models.base import WarmUp
 from gpbasis.models.exact import GP
-from gpbasis.models.expansion import Expansion, by_row, stream_over
+from gpbasis.models.expansion import Expansion, stream_over
 from gpbasis.models.inducing import cluster_centers, correlation_lengths
-from gpbasis.models.paths import PriorPath
-from gpbasis.models.process import Process, ProcessSolution, conditioned_covariance
-from gpbasis.models.solution import Draw, DrawRequest, PerOutput
+from gpbasis.models.process import Process
+from gpbasis.models.sparse_solution import SparseSolution, Summary
 from gpbasis.operators.sites import Sites
 
 _PILOT_ROWS = 1024
-
-
-@storable
-class _Summary(eqx.Module):
-    """The pseudo-inputs, and W."""
-
-    points: Float[Array, "m d"]
-    whitening: Float[Array, "m m"]
-    jitter: Float[Array, ""]
-
-    @classmethod
-    def of(cls, kernel: Kernel, points: Array) -> Self:
-        # Unlike an exact GP's, this jitter starts above rounding. Any less lets VᵀV exceed K, and
-        # a fit that draws two points together would meet a jump in the evidence.
-        least = 10 * len(points) * float(jnp.finfo(points.dtype).eps)
-        covariance = block(kernel, points, points)
-        size = jnp.diagonal(covariance)
-        factor, more = factorize(Tiled.from_dense(covariance + jnp.diag(least * size), size))
-        return cls(points, solve(factor, jnp.eye(len(points), dtype=points.dtype)), least + more)
-
-    def features(self, kernel: Kernel, sites: Sites) -> tuple[Array, Array, Array]:
-        """V, the prior variance, and the part of it that V misses."""
-        features = self.whitening @ cross_covariance(kernel, Sites(self.points), sites)
-        variance = variances(kernel, sites)
-        return features, variance, jnp.maximum(variance - jnp.sum(features**2, axis=0), 0)
 
 
 class _Sparse(Process):
@@ -161,7 +131,7 @@ class _Sparse(Process):
         return replace(self, inducing=replace(inducing, stride=lengths))
 
     def _rows(
-        self, summary: _Summary, sites: Sites, scale: Array, noise: Array
+        self, summary: Summary, sites: Sites, scale: Array, noise: Array
     ) -> tuple[Array, ...]:
         """For one output: the design [V; H], the variance that weights each row, and the variance
         that is left out of both."""
@@ -177,10 +147,10 @@ class _Sparse(Process):
             else (features, noise + missed, 0 * missed)
         )
 
-    def _map_outputs(self, dataset: Dataset, function: Any) -> tuple[_Summary, Any]:
+    def _map_outputs(self, dataset: Dataset, function: Any) -> tuple[Summary, Any]:
         """`function(streams, prior)` for each output, where `prior` is that of a basis mean."""
         rows, scales = dataset.rows(), self._output_scales(dataset.dtype)
-        summary = _Summary.of(self.kernel, self.inducing.reshape(self.count, -1))
+        summary = Summary.of(self.kernel, self.inducing.reshape(self.count, -1))
         size = self.count + (0 if self._trend is None else self._trend.basis._size(dataset.inputs))
 
         def of_output(output: Array, scale: Array, *per_row: Array) -> Any:
@@ -222,7 +192,7 @@ class _Sparse(Process):
 
         return jnp.sum(self._map_outputs(dataset, evidence)[1])
 
-    def _solve(self, dataset: Dataset) -> "SparseSolution":
+    def _solve(self, dataset: Dataset) -> SparseSolution:
         def condition(streams: tuple[Stream, ...], prior: Prior) -> Any:
             flat_tail = prior.flat * (streams[0].size - self.count)
             weights = solve_weights(streams, Prior(flat=False, flat_tail=flat_tail))
@@ -278,86 +248,3 @@ class VFE(_Sparse):
 
     _is_variational: ClassVar[bool] = True
     __init__ = _Sparse.__init__
-
-
-class SparseSolution(ProcessSolution[_Sparse]):
-    """For each output, the mean and root of u, followed by those of a basis mean's coefficients."""
-
-    summary: _Summary
-    coef: Float[Array, "q k"]
-    root: Float[Array, "q k k"]
-    # Wᵀu, with which a mean costs O(m).
-    kernel_weights: Float[Array, "q m"]
-
-    @property
-    def width(self) -> int:
-        return self.coef.shape[1]
-
-    def mean(self, sites: Sites) -> PerOutput:
-        prior, scale = self._plain()
-        shift = self.kernel_weights @ cross_covariance(
-            prior.kernel, Sites(self.summary.points), sites
-        )
-        return prior._mean_at(sites, self.trend) + shift.T * scale[None]
-
-    def _spread(self, sites: Sites, features: Array) -> Float[Array, "q k n"]:
-        """B, such that the uncertainty of the coefficients adds BᵀB."""
-        prior, scale = self._plain()
-        spread = (self.root[:, : prior.count] * scale[:, None, None]).mT @ features
-        if prior._trend is None:
-            return spread
-        return spread + self.root[:, prior.count :].mT @ dense_design(prior._trend.basis, sites)
-
-    def marginals(self, sites: Sites) -> tuple[PerOutput, PerOutput]:
-        prior, scale = self._plain()
-        features, _, missed = self.summary.features(prior.kernel, sites)
-        spread = self._spread(sites, features)
-        return self.mean(sites), jnp.outer(missed, scale**2) + jnp.einsum(
-            "qkn,qkn->nq", spread, spread
-        )
-
-    def joint(self, sites: Sites) -> tuple[Array, Array]:
-        prior, scales = self._plain()
-        features = self.summary.features(prior.kernel, sites)[0]
-        before = cross_covariance(prior.kernel, sites, sites)
-
-        def remaining(scale: Array, spread: Array) -> tuple[Array, Array]:
-            return conditioned_covariance(scale**2 * before, scale * features, spread)
-
-        return map_leading(remaining, scales, self._spread(sites, features))
-
-    def drawn(self, key: PRNGKeyArray, request: DrawRequest) -> Draw:
-        (for_path, for_weights), (prior, scale) = jax.random.split(key), self._plain()
-        path = PriorPath.drawn(for_path, request, scale)
-        white = jax.random.normal(for_weights, self.coef.shape, self.coef.dtype)
-        change = jnp.einsum("qjk,qk->qj", self.root, white)
-        at_anchors = path.at(Sites(self.summary.points)).T / scale[:, None]
-        whitening = self.summary.whitening
-        weights = (change[:, : prior.count] - at_anchors @ whitening.T) @ whitening
-        trend = None if self.trend is None else self.trend.moved(change[:, prior.count :])
-        drawn = replace(self, kernel_weights=self.kernel_weights + weights, trend=trend)
-        return Draw(drawn, path.only(request.term))
-
-    def leave_one_out(self, dataset: Dataset) -> tuple[PerOutput, PerOutput]:
-        (prior, scale), rows = self._plain(), dataset.rows()
-
-        def parts(sites: Sites) -> tuple[Array, ...]:
-            _, variance, missed = self.summary.features(prior.kernel, sites)
-            return *self.marginals(sites), *(jnp.outer(a, scale**2) for a in (variance, missed))
-
-        groups = (by_row(parts, sites, self.width * sites.evaluations) for sites in rows.sites)
-        mean, total, variance, missed = map(jnp.concatenate, zip(*groups, strict=True))
-        noise = jnp.maximum(dataset.noise_variance(), self.summary.jitter * variance)
-        weighting = noise if prior._is_variational else noise + missed
-        remainder = 1 - (total - missed) / weighting
-        remainder = jnp.where(remainder > 100 * jnp.finfo(noise.dtype).eps, remainder, jnp.nan)
-        left_out = weighting / remainder + (missed if prior._is_variational else 0)
-        return rows.values - (rows.values - mean) / remainder, left_out
-
-    def verify(self, dataset: Dataset) -> None:
-        if self.trend is not None and np.isfinite(np.asarray(self.summary.whitening)).all():
-            self.trend.verify(dataset)
-        self.prior._require_finite(self.log_evidence)
-        for block_of_data in dataset.blocks:
-            if block_of_data.op is not None:
-                self.check_sites(block_of_data._clean_sites())

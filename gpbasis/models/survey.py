@@ -12,11 +12,12 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from gpbasis.core.component import replace
 from gpbasis.core.parameters import Fixed, is_unset, start
-from gpbasis.core.trees import map_parameters, parameters_of, resolve, tie
+from gpbasis.core.trees import map_parameters, parameters_of, resolve, tie, unstated_fields
 from gpbasis.data.dataset import Dataset, Rows
+from gpbasis.data.fields import Field
+from gpbasis.data.noise import with_start
 from gpbasis.data.observations import Obs
-from gpbasis.data.scales import Guess, Scales, average, spread
-from gpbasis.kernels.periodic import PERIOD_RANKS
+from gpbasis.data.scales import RANKS, Guess, Scales, average, spread
 from gpbasis.operators.sites import Sites
 
 PerOutput = Float[Array, " q"]
@@ -24,7 +25,7 @@ PerOutput = Float[Array, " q"]
 
 def guesses(model: Any, dataset: Dataset) -> list[Guess]:
     """Guesses that differ in whatever is unstated, which goes by the name of its field."""
-    unstated = {str(path[-1]) for path, parameter in parameters_of(model) if is_unset(parameter)}
+    unstated = unstated_fields(model)
     unknown_noise = any(
         block.noise is None or any(is_unset(p) for _, p in parameters_of(block.noise))
         for block in dataset.blocks
@@ -33,7 +34,7 @@ def guesses(model: Any, dataset: Dataset) -> list[Guess]:
     count = 48 if ".wavenumber" in unstated else 8 if unstated & {".lengthscale", ".radius"} else 1
     details = np.linspace(0, 1, count)
     noises = [0.1, 0.02, 0.5] if unknown_noise else [0.1]
-    ranks = range(PERIOD_RANKS if ".period" in unstated else 1)
+    ranks = range(RANKS if unstated & {".period", ".span"} else 1)
     return list(itertools.starmap(Guess, itertools.product(details, noises, ranks)))
 
 
@@ -60,7 +61,7 @@ class Survey(NamedTuple):
         return any(group.op is not None for group in self.rows.sites)
 
     def scales(self, residual: Array, amplitude: Any = 1.0, may_center: bool = True) -> Scales:
-        points, signal, seen = [], [], []
+        points, signal, seen, plain = [], [], [], []
         parts = map(self.rows.split, (residual.real, self.rows.observed))
         for group, values, mask in zip(self.rows.sites, *parts, strict=True):
             locations, first = group.locations(), values[:: group.width]
@@ -68,9 +69,10 @@ class Survey(NamedTuple):
             points.append(locations.reshape(-1, group.inputs))
             signal.append(jnp.repeat(first, locations.shape[1], axis=0))
             seen.append(jnp.repeat(mask.reshape(len(group), -1).any(axis=1), locations.shape[1]))
+            plain.append(jnp.full(len(points[-1]), group.op is None))
         size = jnp.asarray(amplitude, self.dataset.dtype)
-        points, signal, seen = map(jnp.concatenate, (points, signal, seen))
-        return Scales(points, signal, seen, size, self.guess, may_center)
+        points, signal, seen, plain = map(jnp.concatenate, (points, signal, seen, plain))
+        return Scales(points, signal, seen, plain, size, self.guess, may_center)
 
     def with_operator_starts(self, unit_variance: Callable[[Sites], Array]) -> Self:
         """Start each unstated coefficient where its term matters as much as the others."""
@@ -117,7 +119,16 @@ class Survey(NamedTuple):
                 floor = jnp.repeat(size * next(gains), block._width)
                 level = spread(_less_a_constant(block, jnp.where(mask, y, 0), mask), mask, floor)
             levels.append((self.guess.noise * level).reshape(block.y.shape[1:]).astype(size.dtype))
-        return size, self.dataset.with_noise_starts(levels)
+        return size, replace(
+            self.dataset, blocks=tuple(map(self._started, self.dataset.blocks, levels))
+        )
+
+    def _started(self, block: Obs, level: Array) -> Obs:
+        """The block with any unknown noise at `level`, which is shaped like one row of its y."""
+        if not isinstance(block.noise, Field):
+            return replace(block, noise=with_start(block.noise, level))
+        own = self.of(replace(self.dataset, blocks=(block,), used=(None,), kept=(None,)), None)
+        return replace(block, noise=block.noise._started(own.scales(own.rows.values), level))
 
 
 def _less_a_constant(block: Obs, y: Array, mask: Array) -> Array:

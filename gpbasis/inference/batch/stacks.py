@@ -121,7 +121,7 @@ def _fit_stack(first: Dataset, problems: list[Problem], settings: Settings, mapp
 
     guesses, each = starts.shape[1] - settings.restarts, np.arange(len(starts))
     losses = mapper(_losses, (searched, starts), (np.int32(guesses),))[0][:, :guesses]
-    chosen = worth_descending(losses, objective.model, settings.restarts)
+    chosen = worth_descending(losses, problems[0][0]._rival_ranks, settings.restarts)
     ends = stack([_descend(searched, starts[each, k], rows, settings, mapper) for k in chosen.T])
     best = take(ends, (np.argmin(ends.best.loss, axis=0), each))
 
