@@ -1,5 +1,8 @@
 """Learn an unknown function from measurements of it, in any units."""
 
+import importlib
+from types import ModuleType
+
 from gpbasis import bases, kernels, nested, ops, priors
 from gpbasis.core.parameters import Bounded, Fixed, Positive, Real
 from gpbasis.core.trees import log_prior, partition, tie
@@ -57,3 +60,10 @@ __all__ = [
     "save",
     "tie",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "sklearn":
+        raise AttributeError(f"module 'gpbasis' has no attribute {name!r}")
+    # scikit-learn is an extra, and slow to import.
+    return importlib.import_module("gpbasis.sklearn")

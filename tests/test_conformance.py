@@ -81,6 +81,8 @@ def test_constant_y(model, constant):
 
 
 def test_a_constant_column_changes_nothing(model):
+    if hasattr(getattr(model, "basis", None), "widths"):
+        pytest.skip("a network with another input has other random weights")
     fit = gb.fit(model, gb.Obs(np.c_[U, np.full(60, 0.1)], Y))
     prediction = fit.predict(np.c_[GRID, np.full(50, 0.1)])
     assert_same(prediction, gb.fit(model, gb.Obs(U, Y)).predict(GRID), tolerance=1e-2)
@@ -205,8 +207,10 @@ def test_float32_data_are_solved_in_float32(model, flag):
 
 def test_fits_of_one_shape_compile_once(model, compilations):
     def run(seed):
+        # A schedule of another length is another optimiser.
+        steps = None if isinstance(model, nested.DeepGP) else 900 + seed
         u, y, grid, _ = dense.wiggle(seed=seed)
-        return gb.fit(model, gb.Obs(u * (seed + 1), y), steps=200 + seed).predict(grid[seed % 9 :])
+        return gb.fit(model, gb.Obs(u * (seed + 1), y), steps=steps).predict(grid[seed % 9 :])
 
     run(0)
     arrays = len(jax.live_arrays())

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Inexact
 
+from gpbasis import plotting
 from gpbasis.bases import rules
 from gpbasis.bases.rules import Rule
-from gpbasis.core.arrays import as_count, in_one_precision
+from gpbasis.core.arrays import as_count, as_real, in_one_precision
 from gpbasis.core.component import Component, replace
 from gpbasis.core.memory import require_memory
 from gpbasis.core.precision import boundary, namespace
@@ -65,6 +66,21 @@ class Basis(Component):
         nodes, weights = self.quadrature(self._exact_nodes)
         rows = self.matrix(nodes) * namespace(weights).sqrt(weights)[:, None]
         return rows.conj().T @ rows
+
+    def plot(self, ax: Any = None, *, x: Any = None) -> Any:
+        """Draw the terms of a basis of one input at x, or else across its own domain."""
+        if x is None:
+            try:
+                # Eight nodes reach about as far as an unbounded weight matters.
+                nodes = self.quadrature(200)[0]
+                nodes = nodes if np.ptp(nodes) < 2 * np.ptp(few := self.quadrature(8)[0]) else few
+            except TypeError as error:
+                raise TypeError(
+                    f"{type(self).__name__} has no domain of its own: give x=."
+                ) from error
+            x = np.linspace(nodes.min(), nodes.max(), 500)
+        x = as_real(x, "x").ravel()
+        return plotting.plot_basis(x, self.matrix(x), ax)
 
     @property
     def indices(self) -> np.ndarray:

@@ -8,13 +8,13 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
 from jaxtyping import Array
 
 _SWITCH = 16.0
 _POWERS = np.arange(20)
-_J0_SERIES = (-0.25) ** _POWERS / scipy.special.factorial(_POWERS) ** 2
-_HARMONIC_NUMBERS = scipy.special.digamma(_POWERS + 1) + np.euler_gamma
+_J0_SERIES = (-0.25) ** _POWERS / np.cumprod(np.maximum(_POWERS, 1.0)) ** 2
+_HARMONIC_NUMBERS = np.append(0, np.cumsum(1 / _POWERS[1:]))
 
 
 def _series(coefficients: np.ndarray, s2: Array) -> Array:

@@ -30,6 +30,14 @@ _NEEDS_FLAG = (
 class Resident(eqx.Module):
     """Arrays that stay on the device when a result crosses the boundary."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Unpickling a JAX array rounds it to float32 while the x64 flag is off.
+        return to_host(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with jax.enable_x64(True):
+            vars(self).update(jax.device_put(state))
+
 
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))

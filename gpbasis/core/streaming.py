@@ -75,5 +75,7 @@ def call_in_batches(compiled: Callable[[R], T], rows: R) -> T:
 def map_leading(function: Callable[..., T], *arrays: Any) -> T:
     """`function` on one slice of the leading axis at a time, with no loop or copy for just one."""
     if len(arrays[0]) == 1:
-        return jax.tree.map(lambda result: result[None], function(*(a[0] for a in arrays)))
+        return jax.tree.map(
+            lambda result: jnp.asarray(result)[None], function(*(a[0] for a in arrays))
+        )
     return jax.lax.map(lambda sliced: function(*sliced), arrays)

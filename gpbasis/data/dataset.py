@@ -1,7 +1,7 @@
 """Several `Obs` checked against each other, and stacked into the rows that a solver sees."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from gpbasis.core.component import Component, replace
 from gpbasis.core.precision import is_traced, namespace, precision_of
 from gpbasis.core.trees import resolve, same
+from gpbasis.data.labels import Labels
 from gpbasis.data.noise import known_to_be_zero, noise_variance
 from gpbasis.data.observations import Obs
 from gpbasis.operators.algebra import Function
@@ -56,7 +57,12 @@ class Dataset(Component):
         if len({(block._inputs, block.outputs) for block in blocks}) > 1:
             shapes = "; ".join(f"x {block.x.shape} with y {block.y.shape}" for block in blocks)
             raise ValueError(f"The blocks differ in their inputs or outputs: {shapes}.")
-        self.blocks, self.is_single = tuple(blocks), isinstance(data, Obs)
+        labels = (
+            _first_labels(b.x_labels for b in blocks),
+            _first_labels(b.y_labels for b in blocks),
+        )
+        self.blocks = tuple(block._in_order(*labels) for block in blocks)
+        self.is_single = isinstance(data, Obs)
         self.used, self.kept = (None,) * len(blocks), tuple(map(_worth_keeping, blocks))
         masks = [block.mask for block in blocks]
         if not is_traced(masks) and not any(mask.any() for mask in masks):
@@ -82,6 +88,14 @@ class Dataset(Component):
     @property
     def outputs(self) -> tuple[int, ...]:
         return self.blocks[0].outputs
+
+    @property
+    def x_labels(self) -> Labels:
+        return _first_labels(block.x_labels for block in self.blocks)
+
+    @property
+    def y_labels(self) -> Labels:
+        return _first_labels(block.y_labels for block in self.blocks)
 
     @property
     def order(self) -> int:
@@ -264,6 +278,10 @@ class Dataset(Component):
         if len(self.blocks) == 1:
             return f"row{'s' * (len(places) > 1)} {' and '.join(str(row) for _, row in places)}"
         return " and ".join(f"row {row} of block {index}" for index, row in places)
+
+
+def _first_labels(labels: Iterable[Labels]) -> Labels:
+    return max(labels, key=lambda some: (bool(some.names), bool(some.dates)))
 
 
 def _worth_keeping(block: Obs) -> np.ndarray | None:

@@ -14,7 +14,8 @@ from gpbasis.core.arrays import as_real, as_real_or_complex, name_rows
 from gpbasis.core.component import Component, replace
 from gpbasis.core.parameters import Free
 from gpbasis.core.precision import is_traced, namespace, precision_of
-from gpbasis.core.trees import is_parameter, parameters_of
+from gpbasis.core.trees import is_parameter, parameters_of, same
+from gpbasis.data.labels import Labels
 from gpbasis.data.noise import as_noise, check_noise, is_per_row, known_to_be_zero, map_noise_rows
 from gpbasis.data.points import as_optional_operator, as_site_array
 from gpbasis.operators.algebra import LinearOperator
@@ -46,6 +47,8 @@ class Obs(Component):
     # The operator's axes, and how many of the n · width rows are known to be exact.
     components: tuple[int, ...] = eqx.field(static=True, repr=False)
     exact_rows: int = eqx.field(static=True, repr=False)
+    x_labels: Labels = eqx.field(static=True, repr=False)
+    y_labels: Labels = eqx.field(static=True, repr=False)
 
     def __init__(
         self,
@@ -59,6 +62,8 @@ class Obs(Component):
         points, given = as_real(x, "x"), as_real_or_complex(y, "y")
         _check_rows(points.shape, given.shape)
         self.op, self.dtype = as_optional_operator(op), precision_of(points, given)
+        self.x_labels = Labels.of(x) if self.op is None or self.op.site == "point" else Labels()
+        self.y_labels = Labels.of(y) if self.op is None else Labels()
         self.components = Sites(as_site_array(points, self.op), self.op).shape
         shape = _shape_of_y(given.shape, self.components)
         self.x, self.y = points, given.reshape(shape)
@@ -115,6 +120,11 @@ class Obs(Component):
         exact = known_to_be_zero(noise, self.y.shape)
         return int(self._as_rows(exact).any(axis=1).sum()) if exact.any() else 0
 
+    def _has_kind_of(self, other: "Obs") -> bool:
+        """Whether the two have one operator, and one noise that is the same for all rows."""
+        uniform = not any(is_per_row(block.noise, block.y.shape) for block in (self, other))
+        return uniform and same(self.op, other.op) and same(self.noise, other.noise)
+
     def _joined(self, other: "Obs") -> Self:
         """This block with the rows of another under the same operator, and this block's noise."""
         pairs = (self._sites().x, other._sites().x), (self.y, other.y), (self.mask, other.mask)
@@ -122,6 +132,22 @@ class Obs(Component):
         x = x.reshape(len(x), *self.x.shape[1:])
         joined = replace(self, x=x, y=y, mask=mask, dtype=precision_of(self, other))
         return joined._with_noise(self.noise)
+
+    def _in_order(self, x_labels: Labels, y_labels: Labels) -> Self:
+        """The block with its named columns in the order of other blocks'."""
+        block = self
+        if (order := x_labels.order_in(self.x_labels)) is not None:
+            if self.op is not None or callable(self.noise):
+                raise ValueError(
+                    f"A block with an operator or a noise function has the columns "
+                    f"{self.x_labels.names}. Put them in the first block's order, {x_labels.names}."
+                )
+            block = replace(block, x=self.x[:, order], x_labels=x_labels)
+        if y_labels.order_in(self.y_labels) is not None:
+            raise ValueError(
+                f"y has the columns {self.y_labels.names}, but must have {y_labels.names}."
+            )
+        return block
 
     def _map_rows(self, function: Callable[[Any], Any]) -> Self:
         """Apply `function`, such as a slice, to every array that has one entry for each row."""

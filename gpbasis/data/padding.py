@@ -8,6 +8,7 @@ import numpy as np
 from gpbasis.core.component import replace
 from gpbasis.core.precision import is_traced, namespace
 from gpbasis.data.dataset import Dataset
+from gpbasis.data.labels import Labels
 from gpbasis.data.observations import Obs
 
 # For each block: its number of points, and of the rows that are kept of them, or 0 for all.
@@ -84,7 +85,9 @@ def _padded_block(block: Obs, points: int) -> Obs:
         # The count is static, and only an upper bound.
         everywhere = exact == len(block.y) * block._width
         exact = size if everywhere else min(size, 1 << (exact - 1).bit_length())
-    return replace(block._map_rows(lambda array: _filled(array, points, 0)), exact_rows=exact)
+    block = block._map_rows(lambda array: _filled(array, points, 0))
+    # Names are static too, and new ones would compile again.
+    return replace(block, exact_rows=exact, x_labels=Labels(), y_labels=Labels())
 
 
 def _filled(array: Any, length: int, fill: Any) -> Any:

@@ -132,6 +132,8 @@ def _judged_by_history(state: Descent) -> Descent:
 
 
 @functools.cache
-def annealed_adam(steps: int) -> Any:
+def annealed_adam(steps: int, eps: float = 1e-8) -> Any:
     """For minibatches. One object for each length of schedule means one compilation."""
-    return optax.adam(optax.warmup_cosine_decay_schedule(0.0, 0.03, steps // 50, max(steps, 1)))
+    return optax.adam(
+        optax.warmup_cosine_decay_schedule(0.0, 0.03, steps // 50, max(steps, 1)), eps=eps
+    )

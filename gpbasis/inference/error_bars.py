@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from gpbasis import plotting
 from gpbasis.core.arrays import as_count
 from gpbasis.core.parameters import Free
 from gpbasis.core.precision import boundary, is_traced, namespace, to_host
@@ -17,7 +18,7 @@ from gpbasis.core.tables import Table, Tabulated
 from gpbasis.core.trees import free_parameters, log_prior, with_raw_values
 from gpbasis.data.padding import padded
 from gpbasis.inference.curvature import Curvature, Spread, curvature, hyperparameters_only, spread
-from gpbasis.inference.result import Fit
+from gpbasis.inference.result import Fit, entry_names
 from gpbasis.models.base import Problem, key_of
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.prediction import Prediction, normal_quantile
@@ -121,6 +122,35 @@ class Laplace(Tabulated):
                 added = added + (up.var + down.var) / 2 - center.var
         return Prediction(mean, center.var + namespace(added).maximum(added, 0))
 
+    def plot(self, ax: Any = None, *, names: Sequence[str] | None = None) -> Any:
+        """Draw the 68% and 95% regions of each pair of `names`, and return the (first) axes.
+
+        The default is the first five that are determined, or two if `ax` is one axes. The regions
+        are ellipses in the unconstrained coordinates, and are drawn in the data's units.
+        """
+        usable = [name for name in self.names if name not in self.undetermined]
+        names = (
+            usable[: 5 if ax is None else math.isqrt(np.size(ax)) + 1] if names is None else names
+        )
+        if len(names) < 2 or not set(names) <= set(usable):
+            raise ValueError(f"The plot needs two or more of the determined parameters {usable}.")
+        rows = [self.names.index(name) for name in names]
+
+        def natural(k: int, offsets: np.ndarray) -> np.ndarray:
+            values = self._values_at(np.outer(offsets, np.eye(len(self.cov))[rows[k]])).values()
+            return np.hstack([v.reshape(len(offsets), -1) for v in values])[:, rows[k]]
+
+        labels = [self._labels()[row] for row in rows]
+        return plotting.plot_ellipses(labels, self.cov[np.ix_(rows, rows)], natural, ax)
+
+    def _labels(self) -> list[str]:
+        """`names`, with the names of columns in place of their numbers."""
+        labels, context = [], (self.fit.model, self.fit.posterior._dataset)
+        for key, parameter in self._parameters().items():
+            own = self.names[len(labels) : len(labels) + parameter.raw.size]
+            labels += entry_names(key, parameter.raw, *context) or own
+        return labels
+
     def _for_storage(self) -> tuple[Any, list[Any]]:
         return self.fit._for_storage()
 
@@ -159,7 +189,7 @@ class Laplace(Tabulated):
                 rows.append(
                     [f"{value:.{digits}g}", *(known if sd < np.inf else ("undetermined", ""))]
                 )
-        rows = [[name, *row] for name, row in zip(self.names, rows, strict=True)]
+        rows = [[name, *row] for name, row in zip(self._labels(), rows, strict=True)]
         return Table(title, rows, ("parameter", "estimate", "std. error", "95% interval"))
 
     def _require_minimum(self) -> None:

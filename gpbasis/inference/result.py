@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gpbasis import plotting
 from gpbasis.core.component import describe
 from gpbasis.core.parameters import Latent
 from gpbasis.core.precision import is_traced
@@ -13,6 +14,7 @@ from gpbasis.core.storable import storable
 from gpbasis.core.tables import Table, Tabulated
 from gpbasis.core.trees import parameters_of
 from gpbasis.data.dataset import Data, Dataset
+from gpbasis.kernels.base import input_names
 from gpbasis.models.base import Model, key_of
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.prediction import Prediction
@@ -66,6 +68,14 @@ class Fit(Tabulated):
         """`posterior.plot`."""
         return self.posterior.plot(ax, **options)
 
+    def plot_loo(self, ax: Any = None) -> Any:
+        """`posterior.plot_loo`."""
+        return self.posterior.plot_loo(ax)
+
+    def plot_history(self, ax: Any = None) -> Any:
+        """Draw the loss at each step."""
+        return plotting.plot_history(self.history, ax)
+
     def _for_storage(self) -> tuple[Any, list[Any]]:
         return self.posterior._for_storage()
 
@@ -74,12 +84,30 @@ class Fit(Tabulated):
         if is_traced(self) or np.ndim(self.converged):
             return Table(f"{title}, traced or batched", [])
         rows = {"log evidence": f"{self.log_evidence:.4f}"}
-        rows |= {name: describe(value) for name, value in self.params.items()}
+        for key, value in self.params.items():
+            names = entry_names(key, value, self.model, self.posterior._dataset)
+            rows |= (
+                dict(zip(names, map(describe, value), strict=True))
+                if names
+                else {key: describe(value)}
+            )
         if np.any(self.posterior.jitter):
             rows["jitter"] = describe(self.posterior.jitter)
         status = "converged in" if self.converged else "NOT converged after"
         count = sum(b._as_rows(b.mask).any(axis=1).sum() for b in self.posterior._dataset.blocks)
         return Table(f"{title} to {count:,} rows: {status} {self.steps} steps", list(rows.items()))
+
+
+def entry_names(key: str, value: Any, model: Model, dataset: Dataset) -> list[str]:
+    """Such as `kernel.lengthscale[depth]`, if the parameter has one entry for each named column."""
+    names, field = (), key.rpartition(".")[2]
+    if key.startswith("noise") and not any(block.op for block in dataset.blocks):
+        names = dataset.y_labels.names
+    elif key.startswith("kernel."):
+        names = input_names(getattr(model, "kernel", None), dataset.x_labels.names).get(
+            key.removeprefix("kernel").removesuffix(f".{field}"), ()
+        )
+    return [f"{key}[{name}]" for name in names] if np.shape(value) == (len(names),) else []
 
 
 def params_of(model: Model, dataset: Dataset) -> dict[str, Any]:

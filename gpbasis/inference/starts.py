@@ -1,9 +1,12 @@
 """Where descents may begin: the model's guesses, and random points about them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from gpbasis.core.streaming import map_leading
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.scales import Guess
 from gpbasis.inference.objective import Objective, raw_vector
@@ -14,7 +17,9 @@ def guessed_starts(model: Model, dataset: Dataset) -> tuple[Objective, Float[Arr
     """The objective, centred on the first of the model's guesses, and the start for each."""
     fields = zip(*model._guesses(dataset), strict=True)
     guesses = Guess(*(jnp.array(field, dataset.dtype) for field in fields))
-    started = jax.vmap(lambda guess: with_starts(model, dataset, guess))(guesses)
+    # A lone guess skips vmap, under which every branch of a conditional would run.
+    each = jax.vmap if len(guesses.rank) > 1 else lambda f: functools.partial(map_leading, f)
+    started = each(lambda *guess: with_starts(model, dataset, Guess(*guess)))(*guesses)
     objective = Objective.around(*jax.tree.map(lambda stacked: stacked[0], started))
     return objective, jax.vmap(lambda pair: objective.coordinates(raw_vector(*pair)))(started)
 

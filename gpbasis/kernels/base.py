@@ -178,6 +178,17 @@ def walk(kernel: Kernel) -> Iterator[Kernel]:
         yield from walk(part)
 
 
+def input_names(kernel: Any, names: tuple[str, ...], path: str = "") -> dict[str, tuple[str, ...]]:
+    """The names of the columns that each part of a kernel acts on, by its path."""
+    if names and kernel.dims is not None:
+        names = tuple(names[column] for column in kernel.dims)
+    found = {path: names}
+    for field in ("terms", "factors"):
+        for index, part in enumerate(getattr(kernel, field, ())):
+            found |= input_names(part, names, f"{path}.{field}[{index}]")
+    return found
+
+
 def unstated(kernel: Kernel, field: str) -> bool:
     """Whether a field of this name waits for its start anywhere in the kernel."""
     return f".{field}" in unstated_fields(kernel)

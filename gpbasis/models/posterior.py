@@ -155,17 +155,18 @@ class Posterior:
     def update(self, data: Data) -> "Posterior":
         """The posterior with more data and the same parameters. `noise=None` takes the data's."""
         blocks = list(self._dataset.blocks)
-        Dataset([*blocks, *Dataset.blocks_of(data)])
-        for block in self._with_fitted_values(Dataset.blocks_of(data)):
+        new = Dataset([*blocks, *Dataset.blocks_of(data)]).blocks[len(blocks) :]
+        for block in self._with_fitted_values(new):
             block = replace(block, op=self._fitted_operator(block.op))
-            if block.noise is not None or not self.model._honours_exact_rows:
+            if block.noise is None and self.model._honours_exact_rows:
+                noise = self._data_noise(block.op, "New data with noise=None")
+                index = next(i for i, old in enumerate(blocks) if same(old.op, block.op))
+                block = block._with_noise(jax.tree.map(lambda leaf: leaf, noise))
+            else:
+                index = next((i for i, old in enumerate(blocks) if old._has_kind_of(block)), None)
+            # Joining keeps a noise one parameter, and lets data that grow share compiled code.
+            if index is None or per_row_values(block.op):
                 blocks.append(block)
-                continue
-            # Joining the block keeps its noise one parameter, should the data be fitted again.
-            noise = self._data_noise(block.op, "New data with noise=None")
-            index = next(i for i, old in enumerate(blocks) if same(old.op, block.op))
-            if per_row_values(block.op):
-                blocks.append(block._with_noise(jax.tree.map(lambda leaf: leaf, noise)))
             else:
                 blocks[index] = blocks[index]._joined(block)
         stays_single = self._dataset.is_single and len(blocks) == 1
@@ -179,15 +180,27 @@ class Posterior:
     def plot(
         self, ax: Any = None, *, x: Any = None, output: int = 0, column: int | None = None
     ) -> Any:
-        """Draw the mean, its 95% band and the data, and return the matplotlib axes.
+        """Draw the posterior and its data, and return the (first) matplotlib axes.
 
-        Two inputs give a map of the mean. With more, or with `column` given, the plot is a slice
-        along that column. `x` gives the positions along the axis, and `output` picks one of many.
+        One input gives a curve with its 95% band, two give maps of the mean and sd, and more give
+        a slice along each.
+
+        Args:
+            ax: Where to draw: one axes, or one for each map or slice.
+            x: The positions along a curve or slice.
+            output: Which of several outputs.
+            column: The one input to slice along.
         """
         x = None if x is None else as_finite(x, "x").ravel()
         return plotting.plot_posterior(
             self, ax, x=x, output=output, column=column, show_data=self._term is None
         )
+
+    def plot_loo(self, ax: Any = None) -> Any:
+        """Draw the standardised leave-one-out residuals, which should be standard normal."""
+        predictions = self.loo()
+        predictions = predictions if isinstance(predictions, list) else [predictions]
+        return plotting.plot_loo(list(self._dataset.blocks), predictions, ax)
 
     def __repr__(self) -> str:
         term = "" if self._term is None else f", component={self._term}"
@@ -206,6 +219,8 @@ class Posterior:
         return basis
 
     def _queries(self, x: Any, op: Any) -> tuple[Sites, bool]:
+        if getattr(op, "site", "point") == "point":
+            x = self._dataset.x_labels.ordered(x)
         sites, single = as_queries(x, op, self._dataset.inputs, self.dtype)
         if sites.op is not None:
             self.model._check_order(sites.inputs, sites.order)

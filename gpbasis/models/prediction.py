@@ -6,7 +6,7 @@ from typing import Any, Self
 import equinox as eqx
 import jax.scipy.special
 import numpy as np
-import scipy.special
+import scipy
 
 from gpbasis.core.arrays import as_real
 from gpbasis.core.component import Component, replace

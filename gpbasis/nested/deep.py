@@ -87,6 +87,8 @@ class DeepGP(Model):
     # One for each layer, and what a unit of each hidden output adds to x.
     beliefs: tuple[Belief, ...] | None = eqx.field(repr=False)
     mixing: Any = eqx.field(repr=False)
+    # The spread of each output, which sets a floor under the noise.
+    variation: Any = eqx.field(repr=False)
     batch_size: int = eqx.field(static=True)
 
     _is_stochastic: ClassVar[bool] = True
@@ -101,7 +103,7 @@ class DeepGP(Model):
             raise ValueError("layers must have at least one kernel.")
         self.last = VFE(layers[-1], inducing)
         self.hidden = tuple(VFE(kernel, self.last.count, mean=0.0) for kernel in layers[:-1])
-        self.beliefs = self.mixing = None
+        self.beliefs = self.mixing = self.variation = None
         self.batch_size = as_count(batch_size, "batch_size", least=1)
 
     def _check(self, dataset: Dataset) -> None:
@@ -118,7 +120,8 @@ class DeepGP(Model):
         return [Guess()]
 
     def _optimizer(self, steps: int) -> Any:
-        return annealed_adam(steps)
+        # Slopes below a hundredth of a nat are as good as none, and must not be scaled up.
+        return annealed_adam(steps, eps=1e-2)
 
     def _tolerance(self, rows: Array) -> Any:
         return 0.05 * rows
@@ -157,7 +160,12 @@ class DeepGP(Model):
         beliefs = [Belief.of(still, 0.01 * jax.vmap(jnp.diag)(1 + still)) for _ in hidden]
         beliefs.append(Belief.of(shallow.coef, jnp.linalg.qr(shallow.root.mT, mode="r").mT))
         return replace(
-            self, hidden=hidden, last=last, beliefs=tuple(beliefs), mixing=mixing
+            self,
+            hidden=hidden,
+            last=last,
+            beliefs=tuple(beliefs),
+            mixing=mixing,
+            variation=survey.variation,
         ), dataset
 
     def _warp(self, beliefs: Sequence[Belief]) -> Warp:
@@ -199,6 +207,7 @@ class DeepGP(Model):
         """The noise variance, kept above what the layers' rounding amounts to."""
         point = dataset.rows().sites[0].x[0]
         size = self.last.kernel(point, point) * self.last._output_scales(dataset.dtype) ** 2
+        size = jnp.maximum(size, self.variation**2)
         return jnp.maximum(dataset.noise_variance(), 1e3 * np.finfo(dataset.dtype).eps * size[None])
 
     def _log_evidence(self, dataset: Dataset) -> Float[Array, ""]:

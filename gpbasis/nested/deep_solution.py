@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
-import scipy.special
+import scipy
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpbasis.core.precision import Resident

@@ -5,8 +5,9 @@ Linearised about its weights, a network is a linear model whose basis is its Jac
 posterior is the Gauss–Newton approximation, and its evidence sets the noise and the prior.
 """
 
+import functools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self, cast
 
 import equinox as eqx
@@ -20,23 +21,28 @@ from gpbasis import priors
 from gpbasis.bases.base import Basis, Terms, dense_design
 from gpbasis.bases.polynomials import Linear
 from gpbasis.core.component import replace
-from gpbasis.core.parameters import Fixed, Latent, as_positive, start
+from gpbasis.core.parameters import Fixed, as_positive, start
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.streams import Chunk, Design
 from gpbasis.core.trees import freeze, resolve
 from gpbasis.core.weights import Prior, log_integral
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.scales import Guess, Standardizer
-from gpbasis.models.base import Model, Problem, WarmUp, initialized
-from gpbasis.models.expansion import WeightSolution, stream_over
+from gpbasis.models.base import WarmUp, initialized
+from gpbasis.models.expansion import WeightSolution, stream_over, streams
 from gpbasis.models.linear import LinearModel
 from gpbasis.models.solution import PerOutput
 from gpbasis.models.survey import Survey
+from gpbasis.nested.marquardt import levenberg_marquardt
 from gpbasis.nested.perceptron import as_seed, as_widths, forward, layer_sizes, random_weights
 from gpbasis.operators.sites import Sites
 
 _DEFAULT = "gauss-newton"
-_ROUNDS = 5
+_TURNS = 4
+# The steps for the weights in each turn, and in the last. More would make held-out error no
+# smaller, and let rounding decide between minima.
+_STEPS = 20
+_LAST_STEPS = {_DEFAULT: _STEPS, "exact": 3000}
 _HIDDEN_SCALE = 1.5
 
 
@@ -86,8 +92,8 @@ class Network(LinearModel):
     basis: Tangent
     seed: Any = eqx.field(repr=False)
     hessian: str = eqx.field(static=True)
-    # Whether a fit keeps the weights as they are.
-    is_linearized: bool = eqx.field(static=True, repr=False)
+    # For one turn of a fit: the weights to improve on, and the most steps to spend on that.
+    turn: tuple[Any, Any] | None = eqx.field(repr=False)
 
     _streams_rows: ClassVar[bool] = False
 
@@ -96,7 +102,7 @@ class Network(LinearModel):
             raise ValueError(f'hessian must be "gauss-newton" or "exact", not {hessian!r}.')
         self.basis = Tangent(None, None, None, None, as_widths(widths))
         self.prior_cov = as_positive(None, "prior_cov")
-        self.seed, self.hessian, self.is_linearized = as_seed(key), hessian, False
+        self.seed, self.hessian, self.turn = as_seed(key), hessian, None
 
     @property
     def _pilot_steps(self) -> int:
@@ -114,11 +120,17 @@ class Network(LinearModel):
 
     def _started(self, survey: Survey) -> tuple[Self, Dataset]:
         line, dataset = LinearModel(Linear())._started(survey)
+        if self.turn is not None:
+            plain, resolved = resolve((self, dataset), dataset.dtype)
+            weights = plain._per_output(resolved, functools.partial(plain._best_weights, resolved))
+            return replace(self, basis=replace(self.basis, weights=weights), turn=None), dataset
         if self.basis.weights is not None:
             return self, dataset
         level, size = line.prior_cov.level.ravel(), line.prior_cov.strength.value.ravel()
         layers, dtype = self.basis._layers(dataset.inputs), dataset.dtype
-        scales = np.append(np.full(len(layers) - 1, _HIDDEN_SCALE), 1).astype(dtype)
+        scales = np.append(
+            np.full(len(layers) - 1, _HIDDEN_SCALE), 2**0.5 if len(layers) > 1 else 1
+        ).astype(dtype)
         # The last layer starts at 0, so that the first steps are a regression on random features.
         spread = np.repeat(np.append(scales[:-1], 0), layers).astype(dtype)
         weights = random_weights(self.seed, (len(size), sum(layers)), dtype) * spread[None]
@@ -128,24 +140,45 @@ class Network(LinearModel):
         prior_cov = start(self.prior_cov, variances)
         if basis.widths:
             # The linearised evidence would let one layer shrink without end while the next grows.
-            prior_cov = replace(prior_cov, prior=priors.LogNormal(np.log(variances), 1.0))
-        return replace(self, basis=basis, prior_cov=prior_cov), dataset
+            prior_cov = replace(prior_cov, prior=priors.LogNormal(np.log(variances), 0.1))
+        return replace(self, basis=basis, prior_cov=prior_cov, seed=None), dataset
 
     def _warmed_up(self, dataset: Dataset) -> WarmUp:
-        if self.is_linearized or not self.basis.widths or isinstance(self.prior_cov, Fixed):
+        if self.turn is not None or not self.basis.widths:
             return self, dataset
-        model, dataset = initialized(dataset, replace(self, is_linearized=True, hessian=_DEFAULT))
-        for _ in range(_ROUNDS):
-            model = yield from _with_best_weights(model, dataset, 2)
-            found, dataset = yield model, dataset
+        model, dataset = initialized(dataset, self)
+        if isinstance(model.prior_cov, Fixed):
+            return model._for_a_turn(_LAST_STEPS[self.hessian]), dataset
+        for _ in range(_TURNS):
+            found, dataset = yield replace(model._for_a_turn(_STEPS), hessian=_DEFAULT), dataset
             # The weights answer a change of their prior so strongly that whole steps oscillate.
-            halfway = (model.prior_cov.raw + found.prior_cov.raw) / 2
-            model = replace(model, prior_cov=replace(model.prior_cov, raw=halfway))
-        is_exact = self.hessian != _DEFAULT
-        model = yield from _with_best_weights(model, dataset, 16 if is_exact else 2)
-        problem = replace(model, is_linearized=False, hessian=self.hessian), dataset
+            halfway = replace(model.prior_cov, raw=(model.prior_cov.raw + found.prior_cov.raw) / 2)
+            model = replace(model, basis=found.basis, prior_cov=halfway)
+        problem = model._for_a_turn(_LAST_STEPS[self.hessian]), dataset
         # The exact Hessian is positive definite only while the weights stay a minimum.
-        return freeze(problem) if is_exact else problem
+        return problem if self.hessian == _DEFAULT else freeze(problem)
+
+    def _for_a_turn(self, steps: int) -> Self:
+        turn = self.basis.weights, np.int32(steps)
+        return replace(self, basis=replace(self.basis, weights=None), turn=turn)
+
+    def _best_weights(self, dataset: Dataset, output: Array, y: Array, weight: Array) -> Array:
+        assert self.turn is not None
+        rows, sd = dataset.rows(), self._prior_sd(dataset.inputs, output)
+        basis = replace(self.basis, weights=self.turn[0])._of_output(output)
+
+        def misfit(weights: Array) -> Array:
+            return y - rows.measure(lambda x: basis._value(weights, x))
+
+        def normal_equations(weights: Array) -> tuple[Array, Array]:
+            parts = streams(replace(basis, weights=weights[None]), rows, weight, misfit(weights))
+            gram, slope = jax.tree.map(lambda *a: sum(a), *(p.moments(None)[:2] for p in parts))
+            return gram, slope
+
+        def squares(weights: Array) -> Array:
+            return jnp.sum((weight * misfit(weights)) ** 2)
+
+        return levenberg_marquardt(squares, normal_equations, basis.weights[0], sd, self.turn[1])
 
     def _basis_of(self, output: Array) -> Basis:
         return self.basis._of_output(output)
@@ -157,11 +190,15 @@ class Network(LinearModel):
         changes of the weights.
         """
         basis, layers = self.basis._of_output(output), self.basis._layers(inputs)
-        variances = self.prior_cov.reshape(-1, len(layers))[output]
         mean = (
             (-basis.weights[0]).at[-layers[-1] :].set(0).at[-1].set(basis.level[0] / basis.size[0])
         )
-        return mean, jnp.sqrt(variances)[np.repeat(np.arange(len(layers)), layers)]
+        return mean, self._prior_sd(inputs, output)
+
+    def _prior_sd(self, inputs: int, output: Array) -> Array:
+        layers = self.basis._layers(inputs)
+        variances = self.prior_cov.reshape(-1, len(layers))[output]
+        return jnp.sqrt(variances)[np.repeat(np.arange(len(layers)), layers)]
 
     def _prior(self, inputs: int, output: Array) -> Prior:
         mean, sd = self._moments(inputs, output)
@@ -173,10 +210,6 @@ class Network(LinearModel):
         weight = jnp.where(rows.observed, jax.lax.rsqrt(jnp.where(rows.observed, variance, 1)), 0)
         outputs = np.arange(weight.shape[1], dtype=np.int32)
         return map_leading(function, outputs, rows.values.T, weight.T)
-
-    def _misfit(self, dataset: Dataset, output: Array, y: Array, weight: Array, at: Array) -> Array:
-        basis = self.basis._of_output(output)
-        return weight * (y - dataset.rows().measure(lambda x: basis._value(at, x)))
 
     def _objective(self, dataset: Dataset, key: PRNGKeyArray | None) -> Float[Array, ""]:
         rows = dataset.rows()
@@ -213,7 +246,8 @@ class Network(LinearModel):
 
         def correct(output: Array, y: Array, weight: Array) -> tuple[Array, Array]:
             def misfit(weights: Array) -> Array:
-                return plain._misfit(dataset, output, y, weight, weights)
+                basis = plain.basis._of_output(output)
+                return weight * (y - dataset.rows().measure(lambda x: basis._value(weights, x)))
 
             weights, root = plain.basis.weights[output], linear.fitted.root[output]
             slope = jax.grad(lambda moved: misfit(weights) @ misfit(moved))
@@ -228,59 +262,6 @@ class Network(LinearModel):
         root, excess = plain._per_output(dataset, correct)
         evidence = linear.log_evidence - jnp.sum(excess)
         return replace(linear, fitted=replace(linear.fitted, root=root), log_evidence=evidence)
-
-
-class WeightSearch(Model):
-    """The most probable weights of a frozen network, sought in coordinates that make its present
-    Gauss–Newton matrix the identity. In the weights themselves, L-BFGS all but stalls."""
-
-    network: Network
-    shift: Any
-    frame: Any
-
-    @property
-    def _pilot_steps(self) -> int:
-        return 150
-
-    def _check(self, dataset: Dataset) -> None:
-        self.network._check(dataset)
-
-    def _check_order(self, inputs: int, order: int) -> None:
-        self.network._check_order(inputs, order)
-
-    def _guesses(self, dataset: Dataset) -> list[Guess]:
-        return [Guess()]
-
-    def _tolerance(self, rows: Array) -> Any:
-        return 1e-7
-
-    def _with_starts(self, dataset: Dataset, guess: Guess | None) -> tuple[Self, Dataset]:
-        return replace(self, frame=self.network._solve(dataset).fitted.root), dataset
-
-    def _weights(self) -> Any:
-        shift = getattr(self.shift, "value", self.shift)
-        return self.network.basis.weights + (self.frame @ shift[..., None])[..., 0]
-
-    def _log_evidence(self, dataset: Dataset) -> Float[Array, ""]:
-        def log_joint(output: Array, y: Array, weight: Array) -> Array:
-            weights, sd = self._weights()[output], self.network._moments(dataset.inputs, output)[1]
-            misfit = self.network._misfit(dataset, output, y, weight, weights)
-            return -(jnp.sum(misfit**2) + jnp.sum((weights / sd) ** 2)) / 2
-
-        return jnp.sum(self.network._per_output(dataset, log_joint))
-
-    def _solve(self, dataset: Dataset) -> WeightSolution:
-        return self.network._solve(dataset)
-
-
-def _with_best_weights(
-    model: Any, dataset: Dataset, turns: int
-) -> Generator[Problem, Any, Network]:
-    for _ in range(turns):
-        network, frozen = freeze((model, dataset))
-        found, _ = yield WeightSearch(network, Latent(0 * model.basis.weights), None), frozen
-        model = replace(model, basis=replace(model.basis, weights=found._weights()))
-    return model
 
 
 class NetworkSolution(WeightSolution):

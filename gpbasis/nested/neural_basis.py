@@ -78,6 +78,7 @@ class NeuralBasis(Basis):
             subspace=self.subspace and self.subspace._with_starts(scales),
             weights=Latent(values, priors.Normal(values, _LEEWAY)),
             standardizer=Standardizer.of(scales),
+            seed=None,
         )
 
     def _terms(self, x: Array) -> Terms:

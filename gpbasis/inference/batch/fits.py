@@ -94,7 +94,7 @@ class Fits(Tabulated, Sequence):
 
         With one input, `(members, m)` serves too.
         """
-        x, inputs = as_real(x, "x"), take(self._first_stack().dataset, 0).inputs
+        table, x, inputs = x, as_real(x, "x"), take(self._first_stack().dataset, 0).inputs
         axes = 3 if getattr(op, "site", "point") == "set" else 2
         is_own = x.ndim > axes or (
             x.ndim == axes and inputs == 1 and x.shape[-1] != 1 + (getattr(op, "site", "") == "box")
@@ -103,19 +103,31 @@ class Fits(Tabulated, Sequence):
             raise ValueError(f"x has shape {x.shape}, but there are {self._count} members.")
         each = x if is_own else np.broadcast_to(x, (self._count, *x.shape))
 
+        def points_of(found: Stack) -> Any:
+            if found.labels is None or not hasattr(table, "iloc") or is_own:
+                return each[found.members]
+            labels = (found.problem(place)[1].x_labels for place in range(len(found.members)))
+            return np.stack([as_real(own.ordered(table), "x") for own in labels])
+
         def one_by_one(found: Stack) -> Any:
-            sound = [i for i in found.members.tolist() if i not in self.errors]
-            results = {i: self[i].predict(each[i], op=op, noise=noise) for i in sound}
-            pairs = (results.get(i, results[sound[0]]) for i in found.members.tolist())
-            return stack([(p.mean, p.var) for p in pairs])
+            pairs = zip(found.members.tolist(), points_of(found), strict=True)
+            results = {
+                i: self[i].predict(at, op=op, noise=noise)
+                for i, at in pairs
+                if i not in self.errors
+            }
+            filler = next(iter(results.values()))
+            return stack(
+                [(p.mean, p.var) for p in (results.get(i, filler) for i in found.members.tolist())]
+            )
 
         def at_once(found: Stack) -> Any:
-            # The first member checks the request, which compiled code cannot.
-            first = next(i for i in found.members.tolist() if i not in self.errors)
-            self[first].predict(each[first], noise=noise)
-            if not np.isfinite(each[found.members]).all():
+            # One member checks the request, which compiled code cannot.
+            first, points = np.nanargmax(found.log_evidence), points_of(found)
+            self[found.members[first]].predict(points[first], noise=noise)
+            if not np.isfinite(points).all():
                 return one_by_one(found)
-            return over_stack(found, _predict, each[found.members].astype(found.dtype), bool(noise))
+            return over_stack(found, _predict, points.astype(found.dtype), noise)
 
         def moments(found: Stack) -> dict[str, Any]:
             # Matching an operator or a noise to a block compares values, which takes the host.

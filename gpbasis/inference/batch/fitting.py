@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -180,5 +181,7 @@ def _side_by_side(function: Any, group: np.ndarray, mapper: Mapper, bar: Any) ->
     pieces = _pieces(group, min(mapper.width, -(-len(group) // workers)))
     if workers == 1:
         return list(map(counted, pieces))
+    # SciPy loads its BLAS on first use, and the limit reaches only what is loaded.
+    importlib.import_module("scipy.linalg")
     with threadpoolctl.threadpool_limits(1, "blas"), ThreadPoolExecutor(workers) as pool:
         return list(pool.map(counted, pieces))

@@ -42,6 +42,8 @@ class Stack:
     lengths: Lengths
     # Each block's points and kept rows before padding.
     counts: np.ndarray
+    # Each member's labels of x and y for each block, or None if no member has any.
+    labels: list[Any] | None
     converged: np.ndarray
     steps: np.ndarray
     log_evidence: np.ndarray
@@ -53,7 +55,12 @@ class Stack:
 
     def problem(self, place: int) -> Problem:
         model, dataset = take((self.model, self.dataset), (place, ...))
-        return model, unpadded(dataset, self.counts[place])
+        dataset = unpadded(dataset, self.counts[place])
+        if self.labels is None:
+            return model, dataset
+        pairs = zip(dataset.blocks, self.labels[place], strict=True)
+        blocks = tuple(replace(block, x_labels=x, y_labels=y) for block, (x, y) in pairs)
+        return model, replace(dataset, blocks=blocks)
 
 
 def fit_members(
@@ -96,7 +103,9 @@ def _fit_by_shape(
         own = settings or Settings.of_pilot(model)
         fitted, *status = _fit_stack(dataset, list(group.values()), own, mapper)
         counts = np.array([[(n, kept) for n, kept, _ in layout_of(problems[i][1])] for i in group])
-        stacks.append(Stack(np.array(list(group)), *fitted, lengths, counts, *status))
+        labels = [[(b.x_labels, b.y_labels) for b in problems[i][1].blocks] for i in group]
+        labels = labels if jax.tree.leaves(labels) else None
+        stacks.append(Stack(np.array(list(group)), *fitted, lengths, counts, labels, *status))
     return stacks
 
 

@@ -1,0 +1,29 @@
+"""Bases and latent fields."""
+
+from typing import Any
+
+import numpy as np
+
+from gpbasis.plotting.canvas import label_axis, one_axes
+
+_MOST_IN_LEGEND = 8
+
+
+def plot_basis(x: np.ndarray, terms: np.ndarray, ax: Any) -> Any:
+    ax = one_axes(ax)
+    for index, term in enumerate(terms.T):
+        (line,) = ax.plot(x, term.real, label=f"$\\varphi_{{{index}}}$")
+        if np.iscomplexobj(term):
+            ax.plot(x, term.imag, ":", color=line.get_color())
+    if terms.shape[1] <= _MOST_IN_LEGEND:
+        ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    ax.set(xlabel="x", ylabel=r"$\varphi_j(x)$")
+    return ax
+
+
+def plot_field(points: np.ndarray, column: int, values: np.ndarray, ax: Any) -> Any:
+    ax = one_axes(ax)
+    ax.plot(points[:, column], values)
+    ax.set(yscale="log", ylabel="field")
+    label_axis(ax.xaxis, "x" if points.shape[1] == 1 else f"x[{column}]")
+    return ax
