@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 from jaxtyping import PRNGKeyArray
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from gpbasis.core.arrays import name_rows
 from gpbasis.core.precision import is_traced
