@@ -114,9 +114,9 @@ def test_a_networks_error_bars_are_those_of_its_hessian(hessian, x64):
         return basis.level[0] + basis.size[0] * (hidden @ w[8:12] / 5**0.5 + w[12])
 
     def loss(w):
-        return jnp.sum((y - network(w, u)) ** 2) / (2 * fit.params["noise"] ** 2) + w**2 @ (
-            0.5 / variances
-        )
+        return jnp.sum((y - network(w, u)) ** 2) / (2 * fit.params["noise"] ** 2) + (
+            w - fit.model.anchor[0]
+        ) ** 2 @ (0.5 / variances)
 
     slopes, at_queries = (jax.jacfwd(network)(weights, x) for x in (u, grid))
     precision = slopes.T @ slopes / fit.params["noise"] ** 2 + np.diag(1 / variances)

@@ -28,7 +28,7 @@ from gpbasis.data.scales import RANKS, Guess
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.solution import Solution
 
-_FEW_WEIGHTS = 32
+_FEW_WEIGHTS = 20
 
 M = TypeVar("M", bound="Model")
 Problem = tuple["Model", Dataset]

@@ -23,17 +23,18 @@ def levenberg_marquardt(
     squares: Callable[[Array], Array],
     normal_equations: Callable[[Array], tuple[Array, Array]],
     start: Array,
-    prior_sd: Array,
+    prior: tuple[Array, Array],
     steps: Array,
 ) -> Array:
-    """Minimise squares(w) + ‖w / prior_sd‖², where `normal_equations(w)` gives JᵀJ and Jᵀr."""
+    """Minimise squares(w) + ‖(w − mean) / sd‖². `normal_equations(w)` gives JᵀJ and Jᵀr."""
+    mean, sd = prior
 
     def loss(point: Array) -> Array:
-        return squares(point * prior_sd) + point @ point
+        return squares(mean + point * sd) + point @ point
 
     def step(state: _State) -> _State:
-        gram, slope = normal_equations(state.point * prior_sd)
-        gram, slope = gram * jnp.outer(prior_sd, prior_sd), slope * prior_sd - state.point
+        gram, slope = normal_equations(mean + state.point * sd)
+        gram, slope = gram * jnp.outer(sd, sd), slope * sd - state.point
         factor = lapack.cholesky(gram + (1 + state.damping) * jnp.eye(len(gram), dtype=gram.dtype))
         move = lapack.solve(factor, lapack.solve(factor, slope, False), True)
         promise, trial = move @ (slope + state.damping * move), loss(state.point + move)
@@ -49,6 +50,6 @@ def levenberg_marquardt(
             state.promise < 10 * jnp.finfo(start.dtype).eps * state.loss
         )
 
-    first = loss(start / prior_sd)
-    state = _State(start / prior_sd, first, first / 100, first, jnp.int32(0))
-    return jax.lax.while_loop(unfinished, step, state).point * prior_sd
+    first = loss((start - mean) / sd)
+    state = _State((start - mean) / sd, first, first / 100, first, jnp.int32(0))
+    return mean + jax.lax.while_loop(unfinished, step, state).point * sd

@@ -39,11 +39,9 @@ from gpbasis.operators.sites import Sites
 
 _DEFAULT = "gauss-newton"
 _TURNS = 4
-# The steps for the weights in each turn, and in the last. More would make held-out error no
-# smaller, and let rounding decide between minima.
-_STEPS = 20
+# The steps for the weights in each turn, and in the last.
+_STEPS = 60
 _LAST_STEPS = {_DEFAULT: _STEPS, "exact": 3000}
-_HIDDEN_SCALE = 1.5
 
 
 class Tangent(Basis):
@@ -91,6 +89,9 @@ class Network(LinearModel):
 
     basis: Tangent
     seed: Any = eqx.field(repr=False)
+    # The random start of the weights, and their prior mean. A mean of 0 would prune every unit
+    # that the data can do without, and with it the doubt that it stands for.
+    anchor: Any = eqx.field(repr=False)
     hessian: str = eqx.field(static=True)
     # For one turn of a fit: the weights to improve on, and the most steps to spend on that.
     turn: tuple[Any, Any] | None = eqx.field(repr=False)
@@ -101,7 +102,7 @@ class Network(LinearModel):
         if hessian not in (_DEFAULT, "exact"):
             raise ValueError(f'hessian must be "gauss-newton" or "exact", not {hessian!r}.')
         self.basis = Tangent(None, None, None, None, as_widths(widths))
-        self.prior_cov = as_positive(None, "prior_cov")
+        self.prior_cov, self.anchor = as_positive(None, "prior_cov"), None
         self.seed, self.hessian, self.turn = as_seed(key), hessian, None
 
     @property
@@ -128,11 +129,11 @@ class Network(LinearModel):
             return self, dataset
         level, size = line.prior_cov.level.ravel(), line.prior_cov.strength.value.ravel()
         layers, dtype = self.basis._layers(dataset.inputs), dataset.dtype
-        scales = np.append(
-            np.full(len(layers) - 1, _HIDDEN_SCALE), 2**0.5 if len(layers) > 1 else 1
-        ).astype(dtype)
+        # The more inputs a hidden unit has, the sooner it overfits, and the tighter its prior.
+        fan_in = 1 + np.array([dataset.inputs, *self.basis.widths][:-1])
+        scales = np.append(fan_in**-0.5, 2**0.5 if self.basis.widths else 1).astype(dtype)
         # The last layer starts at 0, so that the first steps are a regression on random features.
-        spread = np.repeat(np.append(scales[:-1], 0), layers).astype(dtype)
+        spread = np.repeat(np.arange(len(layers)) < len(fan_in), layers).astype(dtype)
         weights = random_weights(self.seed, (len(size), sum(layers)), dtype) * spread[None]
         standardizer = Standardizer.of(survey.scales(survey.rows.values))
         basis = Tangent(weights, level, size, standardizer, self.basis.widths)
@@ -141,7 +142,7 @@ class Network(LinearModel):
         if basis.widths:
             # The linearised evidence would let one layer shrink without end while the next grows.
             prior_cov = replace(prior_cov, prior=priors.LogNormal(np.log(variances), 0.1))
-        return replace(self, basis=basis, prior_cov=prior_cov, seed=None), dataset
+        return replace(self, basis=basis, prior_cov=prior_cov, seed=None, anchor=weights), dataset
 
     def _warmed_up(self, dataset: Dataset) -> WarmUp:
         if self.turn is not None or not self.basis.widths:
@@ -178,7 +179,9 @@ class Network(LinearModel):
         def squares(weights: Array) -> Array:
             return jnp.sum((weight * misfit(weights)) ** 2)
 
-        return levenberg_marquardt(squares, normal_equations, basis.weights[0], sd, self.turn[1])
+        return levenberg_marquardt(
+            squares, normal_equations, basis.weights[0], (self.anchor[output], sd), self.turn[1]
+        )
 
     def _basis_of(self, output: Array) -> Basis:
         return self.basis._of_output(output)
@@ -191,7 +194,11 @@ class Network(LinearModel):
         """
         basis, layers = self.basis._of_output(output), self.basis._layers(inputs)
         mean = (
-            (-basis.weights[0]).at[-layers[-1] :].set(0).at[-1].set(basis.level[0] / basis.size[0])
+            (self.anchor[output] - basis.weights[0])
+            .at[-layers[-1] :]
+            .set(0)
+            .at[-1]
+            .set(basis.level[0] / basis.size[0])
         )
         return mean, self._prior_sd(inputs, output)
 

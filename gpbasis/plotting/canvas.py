@@ -40,6 +40,6 @@ def label_axis(axis: Any, text: str, is_date: bool = False) -> None:
         axis.set_major_formatter(dates.ConciseDateFormatter(locator))
 
 
-def thinned(count: int) -> Any:
+def thinned(count: int, most: int = 5000) -> Any:
     """An index of few enough points not to hide a fit, or each other."""
-    return np.random.default_rng(0).permutation(count)[:5000] if count > 5000 else slice(None)
+    return np.random.default_rng(0).permutation(count)[:most] if count > most else slice(None)

@@ -24,6 +24,6 @@ def plot_basis(x: np.ndarray, terms: np.ndarray, ax: Any) -> Any:
 def plot_field(points: np.ndarray, column: int, values: np.ndarray, ax: Any) -> Any:
     ax = one_axes(ax)
     ax.plot(points[:, column], values)
-    ax.set(yscale="log", ylabel="field")
+    ax.set(ylim=(0, None), ylabel="field")
     label_axis(ax.xaxis, "x" if points.shape[1] == 1 else f"x[{column}]")
     return ax

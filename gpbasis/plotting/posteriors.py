@@ -70,7 +70,7 @@ def plot_posterior(
         return _maps(scene, new_axes(1, 2, (4.6, 3.6))[0] if ax is None else np.ravel(ax))
     if inputs == 1 or column is not None or x is not None or is_alone:
         ax = _curve(scene, one_axes(ax), column or 0, x)
-        ax.legend()
+        _legend_on_top(ax)
         if inputs > 1:
             ax.set_xlabel(f"{ax.get_xlabel()} (other inputs at their medians)")
         return ax
@@ -88,6 +88,20 @@ def plot_posterior(
         if (place := panel.get_subplotspec()) is not None and not place.is_first_col():
             panel.set_ylabel("")
     return np.ravel(ax)[0]
+
+
+def _legend_on_top(ax: Any) -> None:
+    """In a strip of its own, since a band leaves no corner free."""
+    ax.update_datalim([(0, ax.dataLim.y1 + 0.12 * ax.dataLim.height)], updatex=False)
+    ax.autoscale_view(scalex=False)
+    ax.legend(
+        loc="upper left",
+        ncols=5,
+        fontsize="small",
+        frameon=False,
+        columnspacing=1,
+        handlelength=1.4,
+    )
 
 
 def _curve(scene: Scene, ax: Any, column: int, x: Any) -> Any:
@@ -140,9 +154,9 @@ def _maps(scene: Scene, panels: np.ndarray) -> Any:
     for ax, (values, title, colors) in zip(panels, layers, strict=False):
         ax.figure.colorbar(ax.contourf(*axes, values, levels=20, cmap=colors), ax=ax, label=title)
         if scene.shows_data:
-            points = scene.points[thinned(len(scene.points))]
+            points = scene.points[thinned(len(scene.points), 300)]
             where = (scene.along(k, points[:, k]) for k in (0, 1))
-            ax.scatter(*where, s=10, color="white", edgecolors="black", linewidths=0.5)
+            ax.scatter(*where, s=8, color="white", edgecolors="black", linewidths=0.5)
         if len(scene.inducing):
             ax.scatter(
                 *(scene.along(k, scene.inducing[:, k]) for k in (0, 1)), marker="+", **_INDUCING
