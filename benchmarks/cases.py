@@ -1,10 +1,18 @@
 """The jobs that are timed, and their data. Every library's environment imports this file."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+
+# Set by run.py.
+DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")
+DTYPE = np.dtype(os.environ.get("BENCHMARK_DTYPE", "float64"))
+
+DEEP_STEPS = 500
 
 # A kernel is a sum of products of ARD kernels. The first factor of a term carries its amplitude.
 MATERN = (("Matern52",),)
@@ -31,6 +39,13 @@ class Case:
     # The ratio to reach on the first call of a process, if there is one.
     first_call_target: float | None = None
 
+    model: str = "GP"
+    members: int = 0
+    under_jit: bool = False
+    # Where no peer does the job: the least arithmetic, or the least bytes to move.
+    flops: float = 0
+    bytes: float = 0
+
     amplitude = 1.2
     noise = 0.15
 
@@ -41,7 +56,23 @@ class Case:
     def xy(self) -> tuple[np.ndarray, np.ndarray]:
         random = np.random.default_rng(self.n + self.d)
         x = random.uniform(size=(self.n, self.d))
-        return x, np.sin(4 * x.sum(axis=1) / np.sqrt(self.d)) + 0.1 * random.normal(size=self.n)
+        y = np.sin(4 * x.sum(axis=1) / np.sqrt(self.d)) + 0.1 * random.normal(size=self.n)
+        return x.astype(DTYPE), y.astype(DTYPE)
+
+    @cached_property
+    def stacked(self) -> tuple[np.ndarray, np.ndarray]:
+        random = np.random.default_rng(4)
+        x = random.uniform(size=(self.members, self.n, self.d))
+        phases = 4 * x.sum(axis=2) / np.sqrt(self.d) + np.arange(self.members)[:, None]
+        return x.astype(DTYPE), (np.sin(phases) + 0.1 * random.normal(size=phases.shape)).astype(
+            DTYPE
+        )
+
+    @cached_property
+    def ragged(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Members of 30 to n points."""
+        sizes = np.random.default_rng(5).integers(30, self.n + 1, self.members)
+        return [(x[:n], y[:n]) for x, y, n in zip(*self.stacked, sizes, strict=True)]
 
     @cached_property
     def curve(self) -> tuple[np.ndarray, np.ndarray]:
@@ -54,15 +85,16 @@ class Case:
     def with_gradients(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         x, y = self.xy
         slope = 4 / np.sqrt(self.d) * np.cos(4 * x.sum(axis=1) / np.sqrt(self.d))
-        return x, y, slope[:, None] + 0.1 * np.random.default_rng(2).normal(size=x.shape)
+        errors = 0.1 * np.random.default_rng(2).normal(size=x.shape)
+        return x, y, (slope[:, None] + errors).astype(DTYPE)
 
     @cached_property
     def inducing(self) -> np.ndarray:
-        return np.random.default_rng(3).uniform(size=(self.size, self.d))
+        return np.random.default_rng(3).uniform(size=(self.size, self.d)).astype(DTYPE)
 
     @cached_property
     def query_points(self) -> np.ndarray:
-        return np.random.default_rng(1).uniform(size=(self.queries, self.d))
+        return np.random.default_rng(1).uniform(size=(self.queries, self.d)).astype(DTYPE)
 
     def read(self, folder: Path) -> tuple[np.ndarray, np.ndarray]:
         """The training rows of split 0."""
@@ -76,9 +108,64 @@ def standardised(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, 
     return (x - x.mean(0)) / x.std(0), (y - y.mean()) / y.std(), -len(y) * np.log(y.std())
 
 
+def branin(x: np.ndarray) -> np.ndarray:
+    """What the Bayesian optimisation minimises, on the unit square."""
+    u, v = 15 * x[:, 0] - 5, 15 * x[:, 1]
+    return (v - 0.1292 * u**2 + 1.5915 * u - 6) ** 2 + 9.6021 * np.cos(u) + 10
+
+
+def optimise(case: Case, predict: Callable) -> float:
+    """100 steps of a lower confidence bound. `predict(x, y, queries)` gives mean and sd."""
+    x, noise = case.xy[0], np.random.default_rng(6).normal(size=case.n + 100)
+    for _ in range(100):
+        mean, sd = predict(x, (branin(x) + noise[: len(x)]).astype(DTYPE), case.query_points)
+        x = np.r_[x, case.query_points[[np.argmin(mean - 2 * sd)]]]
+    return branin(x).min()
+
+
+def _operations(n: int, d: int) -> list[Case]:
+    """The exact posterior's verbs."""
+    rows = [
+        ("condition", "Condition", 0),
+        ("covariance", "Covariance of 600 points", 600),
+        ("sample", "100 draws at 600 points", 600),
+        ("loo", "Leave-one-out", 0),
+        ("update", "Update by one point, and predict", 1),
+        ("point_by_point", "Predict 1,000 points, one at a time", 1000),
+        ("save", "Save", 0),
+        ("load", "Load", 0),
+    ]
+    return [Case(job, f"{what}, n = {n:,}, d = {d}", 2, n, d, queries=m) for job, what, m in rows]
+
+
+def _other_model(model: str, n: int, size: int, width: int, copies: int = 1) -> list[Case]:
+    """The verbs of a model that amounts to `width` features of each of `copies` of a row."""
+    common = {"n": n, "d": 4, "size": size, "model": model}
+    each, data = copies * width**2, 8 * (5 * n + width**2)
+    rows = [
+        ("condition", "condition", {"flops": n * each}),
+        ("predict", "predict 10⁴ points", {"queries": 10**4, "flops": 1e4 * each}),
+        (
+            "covariance",
+            "covariance of 100 points",
+            {"queries": 100, "flops": 100 * each + 1e4 * width},
+        ),
+        ("sample", "100 draws at 100 points", {"queries": 100, "flops": 100 * each + 2e4 * width}),
+        ("loo", "leave-one-out", {"flops": n * each}),
+        ("update", "update by one point", {"queries": 1, "flops": each}),
+        ("save", "save", {"bytes": data}),
+        ("load", "load", {"bytes": data}),
+    ]
+    return [
+        Case(job, f"{model}, n = {n:,}, size {size}: {what}", None, **common, **own)
+        for job, what, own in rows
+    ]
+
+
 def _evidence(n: int, d: int, target: float | None, terms: tuple = MATERN) -> Case:
     kernel = ", sum of products" if terms is SUM_OF_PRODUCTS else ""
-    return Case("evidence", f"Evidence + gradient, n = {n:,}, d = {d}{kernel}", target, n, d, terms)
+    label = f"Evidence + gradient, n = {n:,}, d = {d}{kernel}"
+    return Case("evidence", label, target, n, d, terms, flops=n**3 if n >= 2000 else 0)
 
 
 def _predict(n: int, d: int, terms: tuple = MATERN) -> Case:
@@ -123,4 +210,49 @@ CASES = [
     Case("series_mean", "Legendre series at 10⁶ points, 64 terms", 2, 10**6, 1, size=64),
     Case("spline_mean", "Spline at 10⁶ sorted points, 1,003 terms", 2, 10**6, 1, size=1003),
     Case("spline_mean", "Spline at 10⁶ unsorted points", 2, 10**6, 1, size=1003, queries=10**6),
+    *_operations(87, 3),
+    *_operations(1931, 5),
+    Case(
+        "point_by_point",
+        "The same 1,000 points under jit, n = 87",
+        2,
+        87,
+        3,
+        queries=1000,
+        under_jit=True,
+    ),
+    Case("optimisation", "Bayesian optimisation, 100 steps", 2, 5, 2, queries=1000),
+    Case("hessian", "Laplace, n = 1,000, 10 parameters", 6, 1000),
+    Case("hessian", "Laplace, n = 90, 4 parameters", 2, 90, 2),
+    Case("batch_evidence", "Batch evidence + gradient, 1,000 × 32", 3, 32, 3, members=1000),
+    Case("batch_evidence", "Batch evidence + gradient, 256 × 128", 3, 128, 3, members=256),
+    Case(
+        "batch_fit",
+        "1,000 whole fits of 30 to 100 points",
+        10,
+        100,
+        3,
+        members=1000,
+        first_call_target=10,
+    ),
+    Case("kernel_pca", "Kernel PCA, n = 5,000, 10 components", 2, 5000, size=10),
+    Case("kernel_pca", "Kernel PCA, n = 310, 3 components", 2, 310, 5, size=3),
+    Case(
+        "transform",
+        "Kernel PCA of 2,000 rows: transform 10⁴ points",
+        2,
+        2000,
+        size=10,
+        queries=10**4,
+    ),
+    Case(
+        "deep_step", f"{DEEP_STEPS} deep GP steps, 2 layers, m = 100, 256 rows", 2, 7000, size=100
+    ),
+    Case("ridge_fit", "LinearModel fit, n = 20,000, d = 60", 2, 20_000, 60),
+    Case("projection", "Project onto 200 Legendre terms", 2, 400, 1, size=200),
+    Case("sparse_predict", "VFE, m = 300: predict 10⁵ points", 2, 3000, size=300, queries=10**5),
+    *_other_model("FITC", 30_000, 150, 150),
+    *_other_model("LinearModel", 30_000, 6, 210),
+    *_other_model("Network", 3000, 30, 181),
+    *_other_model("DeepGP", 3000, 50, 50, copies=32),
 ]

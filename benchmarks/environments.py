@@ -25,16 +25,18 @@ ENVIRONMENT_OF = {
 }
 
 
-def interpreter(library: str, jax_python: str) -> Path:
+def interpreter(library: str, jax_python: str, device: str) -> Path:
     """The Python that has `library`. GPJax needs `jax_python` to be 3.12 or later."""
     name = ENVIRONMENT_OF[library]
-    folder = HERE / ".envs" / name
+    folder, requirements = HERE / ".envs" / name, REQUIREMENTS[name]
+    if device == "cuda" and name == "jax":
+        requirements = ["jax[cuda13]", *requirements]
     python = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
-    stamp, wanted = folder / "installed", " ".join(REQUIREMENTS[name])
+    stamp, wanted = folder / "installed", " ".join(requirements)
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Building the {name} environment", file=sys.stderr)
         base = jax_python if name == "jax" else sys.executable
         subprocess.run([base, "-m", "venv", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", *REQUIREMENTS[name]], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *requirements], check=True)
         stamp.write_text(wanted)
     return python

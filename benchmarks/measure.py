@@ -7,12 +7,22 @@ import resource
 import statistics
 import sys
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
-from cases import CASES
+from cases import CASES, DEVICE, DTYPE, Case
 
-SECONDS_OF_REPEATS = 3.0
+SECONDS_OF_REPEATS = 1.5
+
+
+def floor(case: Case) -> float:
+    """The seconds that the case's flops and bytes take, at this CPU's best rates."""
+    if not (case.flops or case.bytes) or DEVICE != "cpu":
+        return 0
+    a = np.ones((1500, 1500), DTYPE)
+    product, copy = (min(timeit.repeat(job, number=1, repeat=5)) for job in (lambda: a @ a, a.copy))
+    return case.flops * product / (2 * len(a) ** 3) + case.bytes * copy / a.nbytes
 
 
 def measure(module: str, index: int, data: Path) -> dict:
@@ -33,7 +43,13 @@ def measure(module: str, index: int, data: Path) -> dict:
     peak *= 1 if sys.platform == "darwin" else 1024
     # Plain lists load under any version of NumPy.
     result = [np.ravel(part).tolist() for part in result]
-    return {"first": first, "later": statistics.median(later), "peak": peak, "result": result}
+    return {
+        "first": first,
+        "later": statistics.median(later),
+        "floor": floor(case) if module == "with_gpbasis" else 0,
+        "peak": peak,
+        "result": result,
+    }
 
 
 if __name__ == "__main__":

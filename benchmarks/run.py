@@ -14,7 +14,9 @@ from environments import ENVIRONMENT_OF, HERE, interpreter
 
 # These settings slow NumPy's BLAS, which would flatter gpbasis.
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-AGREEMENT = 1e-6
+AGREEMENT = {"float64": 1e-6, "float32": 1e-2}
+# These may end at different optima, so the table shows where each one ended.
+WHOLE_FITS = {"fit": "Log evidence", "batch_fit": "Mean log evidence", "optimisation": "Minimum"}
 
 
 def measure(library: str, index: int, job: str, options: argparse.Namespace) -> dict | None:
@@ -22,7 +24,9 @@ def measure(library: str, index: int, job: str, options: argparse.Namespace) -> 
     if f"\ndef {job}(" not in (HERE / "libraries" / f"{module}.py").read_text("utf-8"):
         return None
     variables = {name: value for name, value in os.environ.items() if name not in UNSET}
-    python = interpreter(library, options.jax_python)
+    variables |= {"BENCHMARK_DEVICE": options.device, "BENCHMARK_DTYPE": options.dtype}
+    variables["JAX_PLATFORMS"] = "cpu" if options.device == "cpu" else "cuda,cpu"
+    python = interpreter(library, options.jax_python, options.device)
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "result"
         command = [python, HERE / "measure.py", module, str(index), options.data or ".", output]
@@ -30,10 +34,10 @@ def measure(library: str, index: int, job: str, options: argparse.Namespace) -> 
         return pickle.loads(output.read_bytes())
 
 
-def disagreement(ours: list[list], theirs: list[list]) -> str | None:
+def disagreement(ours: list[list], theirs: list[list], dtype: str) -> str | None:
     for a, b in zip(ours, theirs, strict=True):
         error = max(abs(u - v) for u, v in zip(a, b, strict=True)) / max(map(abs, a))
-        if not error <= AGREEMENT:
+        if not error <= AGREEMENT[dtype]:
             return f"relative difference {error:.1e}"
     return None
 
@@ -55,14 +59,17 @@ def report(case: Any, results: dict[str, dict]) -> str:
     peers = {name: result for name, result in results.items() if name != "gpbasis"}
     times = ", ".join(f"{name} {milliseconds(peer)}" for name, peer in peers.items())
     label = case.label
-    if case.job == "fit":
-        label += ". Log evidence: " + ", ".join(
+    if case.job in WHOLE_FITS:
+        label += f". {WHOLE_FITS[case.job]}: " + ", ".join(
             f"{n} {r['result'][0][0]:.2f}" for n, r in results.items()
         )
     cells = [label, milliseconds(ours), times]
-    cells.append(ratio(ours, peers, "later", case.target) if peers else "")
+    verdicts = [ratio(ours, peers, "later", case.target)] if peers else []
+    if floor := ours["floor"]:
+        verdicts.append(f"{ours['later'] / floor:,.{int(ours['later'] < 10 * floor)}f} × its floor")
+    cells.append("; ".join(verdicts))
     first = f"{ours['first']:.2f}"
-    if case.job == "fit" and peers:
+    if case.job in WHOLE_FITS and peers:
         first += " (" + ", ".join(f"{n} {peer['first']:.2f}" for n, peer in peers.items()) + ")"
         first += ": " + ratio(ours, peers, "first", case.first_call_target)
     return "| " + " | ".join([*cells, first, f"{ours['peak'] / 1e9:.2f}"]) + " |"
@@ -75,11 +82,15 @@ def main() -> None:
     parser.add_argument("--data", help="a folder with the UCI sets, for the whole fits")
     default_python = sys.executable if sys.version_info >= (3, 12) else "python3.12"
     parser.add_argument("--jax-python", default=default_python, help="Python 3.12 or later")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--float32", dest="dtype", action="store_const", const="float32", default="float64"
+    )
     options = parser.parse_args()
 
     for library in ["gpbasis", *options.peers]:
-        interpreter(library, options.jax_python)
-    ours = interpreter("gpbasis", options.jax_python)
+        interpreter(library, options.jax_python, options.device)
+    ours = interpreter("gpbasis", options.jax_python, options.device)
     if Path(sys.prefix) != ours.parents[1]:
         # The cases need NumPy, which a fresh machine has only in the environments.
         sys.exit(subprocess.run([ours, *sys.argv], check=False).returncode)
@@ -98,9 +109,8 @@ def main() -> None:
             for name in libraries
             if (result := measure(name, index, case.job, options))
         }
-        # Whole fits may end at different optima, so the table shows where each one ended.
-        for name, result in results.items() if case.job != "fit" else ():
-            if fault := disagreement(results["gpbasis"]["result"], result["result"]):
+        for name, result in results.items() if case.job not in WHOLE_FITS else ():
+            if fault := disagreement(results["gpbasis"]["result"], result["result"], options.dtype):
                 failures.append(f"{case.label}: {name} disagrees, {fault}")
         print(report(case, results), flush=True)
     sys.exit("\n".join(failures) or None)

@@ -51,7 +51,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         checked: Any = validate_data(
             self, X, y, multi_output=True, y_numeric=True, dtype=np.float64
         )
-        model = GP(Matern52()) if self.model is None else self.model
+        model = GP(Matern52(None, None)) if self.model is None else self.model
         data = Obs(*checked, noise=self.noise)
         self.fit_ = fit(model, data, steps=self.steps, restarts=self.restarts, progress=False)
         return self

@@ -66,9 +66,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
 def _model_and_data(obj: Any) -> tuple[Any, list[Obs]]:
     if isinstance(obj, tuple | list) and len(obj) == 2 and isinstance(obj[0], Model):
         return obj[0], list(Dataset.blocks_of(obj[1]))
-    if hasattr(obj, "_for_storage"):
-        return obj._for_storage()
-    return obj, []
+    return getattr(obj, "_for_storage", lambda: (obj, []))()
 
 
 def _survey(obj: Any) -> Encoder:

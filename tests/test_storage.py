@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from saved.make import answer
 
 import gpbasis as gb
 from gpbasis import bases, kernels, ops
@@ -158,8 +159,5 @@ SAMPLES = Path(__file__).parent / "saved"
 
 @pytest.mark.parametrize("path", sorted(SAMPLES.glob("*.npz")), ids=lambda path: path.stem)
 def test_files_of_every_released_format_still_open(path):
-    sys.path.insert(0, str(SAMPLES))
-    from make import answer
-
     expected = json.loads(path.with_suffix(".json").read_text())
     assert_allclose(answer(gb.load(path)), expected, rtol=1e-6)

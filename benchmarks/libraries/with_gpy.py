@@ -28,23 +28,48 @@ def _model(case: Case) -> GPy.models.GPRegression:
     )
 
 
-def _sparse(case: Case, method: object) -> Call:
+def _sparse(case: Case, method: object) -> GPy.core.SparseGP:
     # Its default jitter would change the result in the sixth digit.
     method.const_jitter = 1e-13
     kernel = GPy.kern.Matern52(case.d, case.amplitude**2, case.lengthscale(0, 0), ARD=True)
     likelihood = GPy.likelihoods.Gaussian(variance=case.noise**2)
     x, y = case.xy
-    return _evidence(
-        GPy.core.SparseGP(x, y[:, None], case.inducing, kernel, likelihood, inference_method=method)
+    return GPy.core.SparseGP(
+        x, y[:, None], case.inducing, kernel, likelihood, inference_method=method
     )
 
 
 def fitc(case: Case) -> Call:
-    return _sparse(case, GPy.inference.latent_function_inference.FITC())
+    return _evidence(_sparse(case, GPy.inference.latent_function_inference.FITC()))
 
 
 def vfe(case: Case) -> Call:
-    return _sparse(case, GPy.inference.latent_function_inference.VarDTC())
+    return _evidence(_sparse(case, GPy.inference.latent_function_inference.VarDTC()))
+
+
+def loo(case: Case) -> Call:
+    model = _model(case)
+    parts = model.kern, model.X, model.Y, model.likelihood
+
+    def call() -> tuple:
+        # GPy keeps the inverse from its conditioning, which ours does not pay for.
+        model.posterior._woodbury_inv = None
+        return (model.inference_method.LOO(*parts, model.posterior),)
+
+    return call
+
+
+def point_by_point(case: Case) -> Call:
+    model = _model(case)
+    return lambda: tuple(
+        np.hstack([np.vstack(model.predict_noiseless(x[None])) for x in case.query_points])
+    )
+
+
+def sparse_predict(case: Case) -> Call:
+    return _predict(
+        _sparse(case, GPy.inference.latent_function_inference.VarDTC()), case.query_points
+    )
 
 
 def evidence(case: Case) -> Call:
@@ -65,8 +90,10 @@ def _evidence(model: GPy.core.Model) -> Call:
 
 
 def predict(case: Case) -> Call:
-    model, queries = _model(case), case.query_points
+    return _predict(_model(case), case.query_points)
 
+
+def _predict(model: GPy.core.GP, queries: np.ndarray) -> Call:
     def call() -> tuple:
         # Chunks are faster than one call, and need far less memory.
         parts = [model.predict_noiseless(chunk) for chunk in np.array_split(queries, 50)]

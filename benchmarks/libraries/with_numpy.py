@@ -13,3 +13,12 @@ def series_fit(case: Case) -> Call:
 def series_mean(case: Case) -> Call:
     (coef,), t = series_fit(case)(), 2 * case.curve[0] - 1
     return lambda: (legendre.legval(t, coef),)
+
+
+def projection(case: Case) -> Call:
+    def call() -> tuple:
+        nodes, weights = np.polynomial.legendre.leggauss(case.n)
+        terms = np.polynomial.legendre.legvander(nodes, case.size - 1)
+        return ((weights * np.exp(nodes)) @ terms * (np.arange(case.size) + 0.5),)
+
+    return call

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
+from gpbasis.core import quadrature
 from gpbasis.core.arrays import as_finite
 from gpbasis.core.memory import require_memory
 from gpbasis.core.precision import is_traced, namespace
@@ -46,9 +47,7 @@ def gauss(diagonal: np.ndarray, couplings: np.ndarray) -> tuple[np.ndarray, np.n
 
 def piecewise_legendre(edges: Any, count: int) -> Rule:
     """`count` nodes between each pair of edges, for a weight of 1."""
-    nodes, weights = (a[None] for a in scipy.special.roots_legendre(count))
-    half = (edges[1:, None] - edges[:-1, None]) / 2
-    return Rule((edges[:-1, None] + half * (nodes + 1)).ravel(), (half * weights).ravel())
+    return Rule(*quadrature.piecewise_legendre(edges * np.float64(1), count))
 
 
 def product(rules: Sequence[Rule]) -> tuple[Any, Any]:

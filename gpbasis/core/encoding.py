@@ -37,7 +37,7 @@ def built_in_classes() -> dict[str, type]:
 
 def field_names(cls: Any) -> list[str]:
     return (
-        list(cls._fields) if issubclass(cls, tuple) else [f.name for f in dataclasses.fields(cls)]
+        list(cls._fields) if hasattr(cls, "_fields") else [f.name for f in dataclasses.fields(cls)]
     )
 
 
@@ -80,7 +80,7 @@ class Encoder:
     def _array(self, array: Any) -> dict[str, Any]:
         if is_traced(array):
             raise TypeError("save needs concrete values: call it outside jit, grad and vmap.")
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
             return {"key": self._array(jax.random.key_data(array))}
         return self._plain_array(array)
 

@@ -17,7 +17,7 @@ RANKS = 3
 PROBES = 512
 
 
-def ranked_rows(observed: Bool[Array, " n"], fractions: Array) -> Array:
+def ranked_rows(observed: Bool[Array, " n"], fractions: Any) -> Array:
     """The rows that lie these fractions of the way through the observed ones."""
     rank = jnp.cumsum(observed, dtype=jnp.int32)
     wanted = jnp.minimum((fractions * rank[-1]).astype(jnp.int32) + 1, rank[-1])

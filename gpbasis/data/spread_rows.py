@@ -98,5 +98,5 @@ def _totals(blocks: Any) -> tuple[Any, Any]:
 def _digest(arrays: list[Any]) -> np.ndarray:
     digest = hashlib.sha256()
     for array in arrays:
-        digest.update(np.ascontiguousarray(array))
+        digest.update(np.asarray(array).tobytes())
     return np.frombuffer(digest.digest(), np.uint8)

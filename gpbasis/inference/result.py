@@ -14,7 +14,7 @@ from gpbasis.core.storable import storable
 from gpbasis.core.tables import Table, Tabulated
 from gpbasis.core.trees import parameters_of
 from gpbasis.data.dataset import Data, Dataset
-from gpbasis.kernels.base import input_names
+from gpbasis.kernels.combined import input_names
 from gpbasis.models.base import Model, key_of
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.prediction import Prediction

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpbasis.core.streaming import map_leading
@@ -18,7 +19,7 @@ def guessed_starts(model: Model, dataset: Dataset) -> tuple[Objective, Float[Arr
     fields = zip(*model._guesses(dataset), strict=True)
     guesses = Guess(*(jnp.array(field, dataset.dtype) for field in fields))
     # A lone guess skips vmap, under which every branch of a conditional would run.
-    each = jax.vmap if len(guesses.rank) > 1 else lambda f: functools.partial(map_leading, f)
+    each = jax.vmap if np.size(guesses.rank) > 1 else lambda f: functools.partial(map_leading, f)
     started = each(lambda *guess: with_starts(model, dataset, Guess(*guess)))(*guesses)
     objective = Objective.around(*jax.tree.map(lambda stacked: stacked[0], started))
     return objective, jax.vmap(lambda pair: objective.coordinates(raw_vector(*pair)))(started)

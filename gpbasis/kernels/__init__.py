@@ -1,6 +1,7 @@
 """Covariance functions. Combine them with `+` and `*`, or subclass `Kernel`."""
 
-from gpbasis.kernels.base import Kernel, Product, Sum
+from gpbasis.kernels.base import Kernel
+from gpbasis.kernels.combined import Product, Sum
 from gpbasis.kernels.gibbs import Gibbs
 from gpbasis.kernels.mapped import Embedded, Mapped
 from gpbasis.kernels.mercer import Mercer

@@ -9,10 +9,9 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import scipy
 from jaxtyping import Array
 
+from gpbasis.core.quadrature import piecewise_legendre
 from gpbasis.kernels.stationary import Stationary
 
 # Nodes in each piece, by the number of inputs.
@@ -27,11 +26,8 @@ def evaluations(inputs: int) -> int:
 def _lags(kernel: Stationary, edges: Array, inputs: int) -> tuple[Array, Array]:
     """Nodes and weights between the edges, in lengthscales, which crowd about 0 as sinh does."""
     edges = jnp.arcsinh(jnp.clip(edges, -kernel._reach, kernel._reach))
-    rule = scipy.special.roots_legendre(_NODES.get(inputs, 6))
-    nodes, weights = (np.asarray(a, edges.dtype)[None] for a in rule)
-    half = jnp.diff(edges)[:, None] / 2
-    at = edges[:-1, None] + half * (nodes + 1)
-    return jnp.sinh(at).ravel(), (half * weights * jnp.cosh(at)).ravel()
+    at, weights = piecewise_legendre(edges, _NODES.get(inputs, 6))
+    return jnp.sinh(at), weights * jnp.cosh(at)
 
 
 def _integrate(kernel: Stationary, rules: list[tuple[Array, Array]]) -> Array:

@@ -1,5 +1,6 @@
 """Scaled squared distances between two sets of points."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -36,7 +37,7 @@ def _squared_distances(X: Array, X2: Array, rate: Array, *, by_products: bool) -
     # Written out, the sum fuses with what follows it. The barrier keeps each column contiguous.
     columns, columns2 = jax.lax.optimization_barrier((X.T, X2.T))
     terms = [((columns[k][:, None] - columns2[k][None]) * rate[k]) ** 2 for k in range(len(rate))]
-    return sum(terms[1:], terms[0])
+    return functools.reduce(jnp.add, terms)
 
 
 @_squared_distances.def_jvp

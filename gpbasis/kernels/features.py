@@ -82,7 +82,7 @@ def added(parts: list[Partial]) -> Partial:
 
 
 def _added(parts: list[Partial], x: Array) -> Array:
-    return sum((part(x) for part in parts[1:]), parts[0](x))
+    return jnp.sum(jnp.stack([part(x) for part in parts]), axis=0)
 
 
 def multiplied(parts: list[Partial]) -> Partial:

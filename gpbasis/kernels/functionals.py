@@ -12,7 +12,8 @@ from jaxtyping import Array, Float
 from gpbasis.core.precision import is_traced
 from gpbasis.core.trees import resolve
 from gpbasis.kernels import boxes
-from gpbasis.kernels.base import Block, Kernel, Sum, block, diagonal
+from gpbasis.kernels.base import Block, Kernel, block, diagonal
+from gpbasis.kernels.combined import Sum
 from gpbasis.kernels.stationary import Stationary
 from gpbasis.operators.algebra import flat_apply
 from gpbasis.operators.derivatives import Gradient

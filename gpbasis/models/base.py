@@ -110,7 +110,7 @@ class Model(Component):
         """What a fit minimises, before priors: a place for penalties and minibatches."""
         return -self._log_evidence(dataset)
 
-    def _hessian(self, at: Callable[[Array], tuple[Self, Dataset]], z: Array) -> Array:
+    def _hessian(self, at: Callable[[Array], tuple[Any, Dataset]], z: Array) -> Array:
         """The Hessian of `_objective`, where `at(z)` is the resolved model and dataset."""
 
         def objective(z: Array) -> Array:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -89,7 +89,7 @@ class GP(Process):
 
         return self._log_jacobian(dataset) + jnp.sum(self._map_outputs(dataset, evidence))
 
-    def _hessian(self, at: Callable[[Array], tuple[Self, Dataset]], z: Array) -> Array:
+    def _hessian(self, at: Callable[[Array], tuple[Any, Dataset]], z: Array) -> Array:
         size = jax.eval_shape(lambda z: at(z)[1].rows().values, z).shape[0]
         if self._trend is not None or 4 * len(z) * size**2 * z.dtype.itemsize > capacity():
             return super()._hessian(at, z)

@@ -231,10 +231,7 @@ class WeightSolution(Solution):
         rows, noise = dataset.rows(), dataset.noise_variance()
         parts = [by_row(self.marginals, s, row_width(self.fitted.basis, s)) for s in rows.sites]
         mean, variance = map(jnp.concatenate, zip(*parts, strict=True))
-        # One minus the leverage. It is 0 for a row that alone fixes some direction.
-        remainder = 1 - variance / jnp.where(noise > 0, noise, jnp.nan)
-        remainder = jnp.where(remainder > 100 * jnp.finfo(noise.dtype).eps, remainder, jnp.nan)
-        return rows.values - (rows.values - mean) / remainder, noise / remainder
+        return left_out(rows.values, mean, variance, noise)
 
     def with_noise_scaled(self, factor: Float[Array, " q"]) -> Self:
         """The solution under a flat prior if all noise were `factor` times as large."""
@@ -256,6 +253,14 @@ class WeightSolution(Solution):
                 f"The fit of {self.fitted.basis!r} is not finite. Either the basis is not finite "
                 "at some point, or a noise function is 0, or the numbers overflow this precision."
             )
+
+
+def left_out(y: Array, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
+    """Each row's mean and variance given the others, from a weight-space fit to them all."""
+    # One minus the leverage. It is 0 for a row that alone fixes some direction.
+    remainder = 1 - variance / jnp.where(noise > 0, noise, jnp.nan)
+    remainder = jnp.where(remainder > 100 * jnp.finfo(noise.dtype).eps, remainder, jnp.nan)
+    return y - (y - mean) / remainder, noise / remainder
 
 
 def violation_limit(dtype: np.dtype) -> float:

@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpbasis.core.component import replace
 from gpbasis.core.precision import Resident
-from gpbasis.kernels.base import random_features, term_of, terms_in
+from gpbasis.kernels.base import random_features
+from gpbasis.kernels.combined import term_of, terms_in
 from gpbasis.models.expansion import by_row
 from gpbasis.models.solution import DrawRequest
 from gpbasis.models.survey import Survey

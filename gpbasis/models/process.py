@@ -23,11 +23,11 @@ from gpbasis.kernels.base import (
     as_kernel,
     check_inputs,
     check_order,
-    term_of,
     unstated,
     walk,
     with_starts,
 )
+from gpbasis.kernels.combined import term_of
 from gpbasis.kernels.functionals import check_quadrature, variances
 from gpbasis.models.base import Model
 from gpbasis.models.expansion import Expansion, design_of, streams

@@ -17,7 +17,7 @@ from gpbasis.core.tiled import Tiled
 from gpbasis.data.dataset import Dataset
 from gpbasis.kernels.base import Kernel, block
 from gpbasis.kernels.functionals import cross_covariance, variances
-from gpbasis.models.expansion import by_row
+from gpbasis.models.expansion import by_row, left_out
 from gpbasis.models.paths import PriorPath
 from gpbasis.models.process import ProcessSolution, conditioned_covariance
 from gpbasis.models.solution import Draw, DrawRequest, PerOutput
@@ -118,10 +118,8 @@ class SparseSolution(ProcessSolution[Any]):
         mean, total, variance, missed = map(jnp.concatenate, zip(*groups, strict=True))
         noise = jnp.maximum(dataset.noise_variance(), self.summary.jitter * variance)
         weighting = noise if prior._is_variational else noise + missed
-        remainder = 1 - (total - missed) / weighting
-        remainder = jnp.where(remainder > 100 * jnp.finfo(noise.dtype).eps, remainder, jnp.nan)
-        left_out = weighting / remainder + (missed if prior._is_variational else 0)
-        return rows.values - (rows.values - mean) / remainder, left_out
+        mean, variance = left_out(rows.values, mean, total - missed, weighting)
+        return mean, variance + (missed if prior._is_variational else 0)
 
     def verify(self, dataset: Dataset) -> None:
         if self.trend is not None and np.isfinite(np.asarray(self.summary.whitening)).all():

@@ -87,7 +87,7 @@ class Network(LinearModel):
         hessian: `"gauss-newton"`, or `"exact"` for the full Hessian at the most probable weights.
     """
 
-    basis: Tangent
+    basis: Any
     seed: Any = eqx.field(repr=False)
     # The random start of the weights, and their prior mean. A mean of 0 would prune every unit
     # that the data can do without, and with it the doubt that it stands for.
@@ -279,7 +279,7 @@ class NetworkSolution(WeightSolution):
         for k in range(len(fitted.coef)):
             basis = cast(Tangent, fitted.plain_basis())._of_output(k)
             own = replace(fitted, basis=basis, coef=fitted.coef[k, None], root=fitted.root[k, None])
-            yield WeightSolution(**vars(self) | {"fitted": own})
+            yield replace(WeightSolution(**vars(self)), fitted=own)
 
     def _joined(self, axis: int, results: Any) -> Any:
         return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis), *results)

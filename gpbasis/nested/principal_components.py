@@ -75,7 +75,7 @@ class KernelPCA:
     def _inverse(self) -> Posterior:
         rows = np.random.default_rng(0).permutation(len(self.scores))
         first, more = rows[:_ROWS_FOR_INVERSE], rows[_ROWS_FOR_INVERSE : 4 * _ROWS_FOR_INVERSE]
-        model = GP(Matern52(), mean=LinearModel(Linear()))
+        model = GP(Matern52(None, None), mean=LinearModel(Linear()))
         data = Obs(self.scores[first], self._points[first])
         with jax.ensure_compile_time_eval():
             rough = Settings.of(model, None, _STEPS_FOR_INVERSE, 0, None)

@@ -6,12 +6,11 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-import scipy
 from jaxtyping import Array
 
 from gpbasis.core.arrays import as_count, as_finite, as_real
 from gpbasis.core.component import Component, replace
+from gpbasis.core.quadrature import piecewise_legendre
 from gpbasis.operators.algebra import Function, LinearOperator
 
 # Nodes along each input, by the number of inputs. A kernel needs the square of their total.
@@ -72,11 +71,7 @@ class Integral(LinearOperator):
             inner = jnp.clip(self.breaks[axis], ends.min(), ends.max())
             ends = jnp.r_[ends[:1], jnp.where(ends[0] <= ends[1], inner, inner[::-1]), ends[1:]]
             count = max(self.nodes_per_piece, -(-count // len(ends)))
-        nodes, weights = (
-            np.asarray(a, lower.dtype)[None] for a in scipy.special.roots_legendre(count)
-        )
-        half = jnp.diff(ends)[:, None] / 2
-        return (ends[:-1, None] + half * (nodes + 1)).ravel(), (half * weights).ravel()
+        return piecewise_legendre(ends, count)
 
     def _apply(self, function: Function, x: Array) -> Array:
         lower, upper = jnp.split(x, 2)

@@ -9,7 +9,7 @@ from gpbasis.plotting.canvas import label_axis, one_axes
 _MOST_IN_LEGEND = 8
 
 
-def plot_basis(x: np.ndarray, terms: np.ndarray, ax: Any) -> Any:
+def plot_basis(x: np.ndarray, terms: Any, ax: Any) -> Any:
     ax = one_axes(ax)
     for index, term in enumerate(terms.T):
         (line,) = ax.plot(x, term.real, label=f"$\\varphi_{{{index}}}$")

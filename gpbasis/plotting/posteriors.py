@@ -57,8 +57,10 @@ def _scene(posterior: Any, output: int, shows_data: bool) -> Scene:
         np.asarray(getattr(posterior.model, "inducing", [])), (-1, dataset.inputs)
     )
     y_label = dataset.y_labels.name(output, "y" if outputs == 1 else f"y[{output}]")
-    columns = map(np.concatenate, zip(*parts, strict=True))
-    return Scene(posterior, output, dataset.x_labels, y_label, *columns, inducing, shows_data)
+    points, values, slopes = map(np.concatenate, zip(*parts, strict=True))
+    return Scene(
+        posterior, output, dataset.x_labels, y_label, points, values, slopes, inducing, shows_data
+    )
 
 
 def plot_posterior(

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +94,7 @@ class Checkpoint:
             errors |= failed
         return stacks, errors
 
-    def write(self, members: Sequence[int], stacks: list[Stack], errors: dict[int, str]) -> None:
+    def write(self, members: np.ndarray, stacks: list[Stack], errors: dict[int, str]) -> None:
         if self._writes:
             first = [int(stack.members[0]) for stack in stacks]
             encoder = self._encoder(first)
@@ -110,7 +110,7 @@ class Checkpoint:
 
     def _require_same(self, saved: dict[str, Any], job: dict[str, Any]) -> None:
         for name, ours in job.items():
-            theirs = saved.get(name)
+            theirs: Any = saved.get(name)
             is_numbers = isinstance(ours, list) and np.shape(ours) == np.shape(theirs)
             if not (
                 np.allclose(ours, np.array(theirs), rtol=1e-6, atol=0)

@@ -76,13 +76,13 @@ def laplace_of_batch(fits: Fits) -> Laplaces:
         results: dict[Any, Any] = standard_errors(parameters, gaussian.covariance)
         layout = tuple((key, parameter.raw.shape[1:]) for key, parameter in parameters.items())
         results |= {("cov", layout): gaussian.covariance, ("hessian", layout): derivatives.hessian}
-        results[None] = np.ones(len(found.members))
+        results["", "is_minimum"] = np.ones(len(found.members))
         for values in results.values():
             values[~gaussian.is_minimum] = np.nan
         return results
 
     fits._first_stack()
-    found = fits._gather_keys(of_stack)
-    is_minimum = found.pop(None) == 1
+    found: dict[Any, Any] = fits._gather_keys(of_stack)
+    is_minimum = found.pop(("", "is_minimum")) == 1
     matrices = {key: found.pop(key) for key in list(found) if isinstance(key, tuple)}
     return Laplaces(fits, found, is_minimum, matrices)

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from gpbasis.core.arrays import as_real
-from gpbasis.core.parameters import Parameter
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.observations import Obs
 from gpbasis.data.padding import Lengths, common_lengths, layout_of
@@ -28,25 +27,32 @@ class _Stacked(Sequence):
                 "Stacked data need y of (members, n), and x of (members, n) or (members, n, d), "
                 f"or one x of n rows for all. Their shapes are {x.shape} and {y.shape}."
             )
-        self._count, self._own, self._shared = len(y), {"y": y}, {"op": op}
+        self._own: dict[str, Any] = {"y": y}
+        self._shared: dict[str, Any] = {"op": op}
         (self._own if x.shape[:2] == y.shape[:2] else self._shared)["x"] = x
         for name, value in {"noise": noise, "mask": mask}.items():
-            is_array = hasattr(value, "__len__") and not isinstance(value, Parameter)
-            value = np.asanyarray(value) if is_array else value
-            if is_array and value.ndim == 1 and len(value) == len(y) == y.shape[1]:
-                raise ValueError(
-                    f"{name} could be one for each member or one for each row. Give it the shape "
-                    f"({len(y)}, 1) or (1, {len(y)})."
-                )
-            if is_array and value.ndim > 1 and len(value) == 1:
-                self._shared[name] = value[0]
-            else:
-                (self._own if is_array and len(value) == len(y) else self._shared)[name] = value
+            self._add(name, value)
+
+    def _add(self, name: str, value: Any) -> None:
+        """A noise or mask is each member's own if its first axis counts the members."""
+        if not hasattr(value, "__len__"):
+            self._shared[name] = value
+            return
+        array, (count, rows) = np.asanyarray(value), self._own["y"].shape[:2]
+        if array.shape == (count,) == (rows,):
+            raise ValueError(
+                f"{name} could be one for each member or one for each row. Give it the shape "
+                f"({count}, 1) or (1, {count})."
+            )
+        if array.shape[:1] == (count,):
+            self._own[name] = array
+        else:
+            self._shared[name] = array[0] if array.ndim > 1 and len(array) == 1 else array
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._own["y"])
 
-    def __getitem__(self, index: Any) -> Obs:
+    def __getitem__(self, index: Any) -> Any:
         return Obs(**self._shared, **{name: array[index] for name, array in self._own.items()})
 
 
@@ -59,7 +65,7 @@ class _Mapped(Sequence):
     def __len__(self) -> int:
         return len(self._stacked.y)
 
-    def __getitem__(self, index: Any) -> Obs:
+    def __getitem__(self, index: Any) -> Any:
         one = jax.tree.map(lambda array: array[index], self._stacked)
         return Obs(one.x, one.y, op=one.op, noise=one.noise, mask=one.mask)
 

@@ -53,7 +53,7 @@ class Stack:
     def dtype(self) -> np.dtype:
         return self.dataset.dtype
 
-    def problem(self, place: int) -> Problem:
+    def problem(self, place: Any) -> Problem:
         model, dataset = take((self.model, self.dataset), (place, ...))
         dataset = unpadded(dataset, self.counts[place])
         if self.labels is None:
@@ -101,11 +101,13 @@ def _fit_by_shape(
     for group in alike.values():
         model, dataset = next(iter(group.values()))
         own = settings or Settings.of_pilot(model)
-        fitted, *status = _fit_stack(dataset, list(group.values()), own, mapper)
+        (model, dataset), *status = _fit_stack(dataset, list(group.values()), own, mapper)
         counts = np.array([[(n, kept) for n, kept, _ in layout_of(problems[i][1])] for i in group])
         labels = [[(b.x_labels, b.y_labels) for b in problems[i][1].blocks] for i in group]
         labels = labels if jax.tree.leaves(labels) else None
-        stacks.append(Stack(np.array(list(group)), *fitted, lengths, counts, labels, *status))
+        stacks.append(
+            Stack(np.array(list(group)), model, dataset, lengths, counts, labels, *status)
+        )
     return stacks
 
 
