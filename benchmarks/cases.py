@@ -96,11 +96,23 @@ class Case:
     def query_points(self) -> np.ndarray:
         return np.random.default_rng(1).uniform(size=(self.queries, self.d)).astype(DTYPE)
 
-    def read(self, folder: Path) -> tuple[np.ndarray, np.ndarray]:
-        """The training rows of split 0."""
+    def read(self, folder: Path) -> tuple:
+        """The training rows of split 0, or for `held_out` a list of all splits with their tests."""
         table = np.loadtxt(folder / f"uci_{self.source}.csv", delimiter=",", skiprows=1)
-        table = np.delete(table, np.load(folder / "uci_test_indices.npz")[self.source][0], axis=0)
-        return table[:, :-1], table[:, -1]
+        tests = np.load(folder / "uci_test_indices.npz")[self.source]
+        parts = ((np.delete(table, test, axis=0), table[test]) for test in tests)
+        splits = [(a[:, :-1], a[:, -1], b[:, :-1], b[:, -1]) for a, b in parts]
+        return (splits,) if self.job == "held_out" else splits[0][:2]
+
+
+def held_out_density(splits: list, predict: Callable) -> float:
+    """A peer's mean test log density. `predict(x, y, queries)` sees standardised data."""
+    densities = []
+    for x, y, queries, targets in splits:
+        mean, sd = predict(*standardised(x, y)[:2], (queries - x.mean(0)) / x.std(0))
+        errors = ((targets - y.mean()) / y.std() - mean) / sd
+        densities.append(np.mean(-(errors**2) / 2 - np.log(sd * y.std() * np.sqrt(2 * np.pi))))
+    return float(np.mean(densities))
 
 
 def standardised(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
@@ -186,6 +198,10 @@ CASES = [
     _evidence(8000, 8, None),
     Case("fit", "Whole fit, concrete (927 × 8)", 4, source="concrete", first_call_target=1.5),
     Case("fit", "Whole fit, yacht (277 × 6)", 2, source="yacht"),
+    *(
+        Case("held_out", f"All 20 splits of {name}", 2, source=name)
+        for name in ("yacht", "energy", "concrete")
+    ),
     _predict(200, 8),
     _predict(1013, 1),
     _predict(1000, 8),

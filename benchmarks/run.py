@@ -16,7 +16,12 @@ from environments import ENVIRONMENT_OF, HERE, interpreter
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 AGREEMENT = {"float64": 1e-6, "float32": 1e-2}
 # These may end at different optima, so the table shows where each one ended.
-WHOLE_FITS = {"fit": "Log evidence", "batch_fit": "Mean log evidence", "optimisation": "Minimum"}
+WHOLE_FITS = {
+    "fit": "Log evidence",
+    "held_out": "Mean test log density",
+    "batch_fit": "Mean log evidence",
+    "optimisation": "Minimum",
+}
 
 
 def measure(library: str, index: int, job: str, options: argparse.Namespace) -> dict | None:
@@ -61,7 +66,7 @@ def report(case: Any, results: dict[str, dict]) -> str:
     label = case.label
     if case.job in WHOLE_FITS:
         label += f". {WHOLE_FITS[case.job]}: " + ", ".join(
-            f"{n} {r['result'][0][0]:.2f}" for n, r in results.items()
+            f"{n} {r['result'][0][0]:.3f}" for n, r in results.items()
         )
     cells = [label, milliseconds(ours), times]
     verdicts = [ratio(ours, peers, "later", case.target)] if peers else []

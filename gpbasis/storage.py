@@ -1,6 +1,7 @@
 """`save` and `load`."""
 
 import dataclasses
+import inspect
 import os
 from typing import Any
 
@@ -8,14 +9,27 @@ import jax
 import numpy as np
 
 from gpbasis.bases.base import Basis
+from gpbasis.bases.functions import as_basis
 from gpbasis.core import archives
-from gpbasis.core.encoding import Decoder, Encoder, MissingPartError, name_of
+from gpbasis.core.encoding import (
+    Decoder,
+    Encoder,
+    MissingPartError,
+    built_in_classes,
+    field_names,
+    is_ours,
+    name_of,
+)
 from gpbasis.core.precision import Resident
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.observations import Obs
+from gpbasis.data.spread_rows import observed_points
+from gpbasis.inference.batch.fits import FailedFit, Fits
+from gpbasis.inference.error_bars import Laplace
 from gpbasis.kernels.base import Kernel
 from gpbasis.models.base import Model
 from gpbasis.models.posterior import Posterior
+from gpbasis.nested.principal_components import KernelPCA
 
 
 def save(path: str | os.PathLike[str], obj: Any) -> None:
@@ -33,7 +47,10 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     encoder = _survey(obj)
     encoder.forget_arrays()
     anchors = {path: name_of(type(part)) for path, part in _anchors(encoder).items()}
-    archives.write(path, {"object": encoder(obj, "object"), "outline": anchors}, encoder.arrays)
+    content = {"object": encoder(obj, "object"), "outline": anchors}
+    if not all(is_ours(type(part)) for part in encoder.objects.values()):
+        content["answers"] = encoder(_answers(obj), "answers")
+    archives.write(path, content, encoder.arrays)
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:
@@ -41,12 +58,12 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
 
     Args:
         like: Supplies the classes and functions of your own that a file only names. It is the
-            model, fitted or not, or `(model, data)` if the data hold some too, or an object like
+            model or basis, fitted or not, or `(model, data)` if the data hold some too, or an object like
             the saved one. If it differs in structure from the saved model, that is an error.
     """
     content, arrays = archives.read(path)
-    own = Encoder() if like is None else _survey(like)
     try:
+        own = Encoder() if like is None else _survey(_as_like(like, content["outline"]))
         if like is not None:
             _require_outline(content["outline"], _anchors(own))
         obj = Decoder(arrays, own.objects)(content["object"])
@@ -58,23 +75,35 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         raise ValueError(f"Cannot load {path}: {error}. {advice}.") from None
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}.") from error
-    if any(not type(part).__module__.startswith("gpbasis.") for part in own.objects.values()):
-        _require_same_evidence(path, getattr(obj, "posterior", obj))
+    if "answers" in content:
+        _require_same_answers(path, Decoder(arrays, {})(content["answers"]), _answers(obj))
     return obj
-
-
-def _model_and_data(obj: Any) -> tuple[Any, list[Obs]]:
-    if isinstance(obj, tuple | list) and len(obj) == 2 and isinstance(obj[0], Model):
-        return obj[0], list(Dataset.blocks_of(obj[1]))
-    return getattr(obj, "_for_storage", lambda: (obj, []))()
 
 
 def _survey(obj: Any) -> Encoder:
     """An encoder that has seen the model and data first, so that paths start from those."""
-    encoder, (model, blocks) = Encoder(), _model_and_data(obj)
+    model, blocks = getattr(obj, "_for_storage", lambda: (obj, []))()
+    if isinstance(obj, tuple | list) and len(obj) == 2 and _is_data(obj[1]):
+        model, blocks = obj[0], list(Dataset.blocks_of(obj[1]))
+    encoder = Encoder()
     encoder(model, "model")
     encoder(blocks, "data")
     return encoder
+
+
+def _is_data(obj: Any) -> bool:
+    return isinstance(obj[0] if isinstance(obj, list | tuple) and obj else obj, Obs)
+
+
+def _as_like(like: Any, outline: dict[str, str]) -> Any:
+    """`like`, with a bare basis put in the model that a direct method would have built."""
+    first, *rest = like if isinstance(like, tuple | list) and like else (like,)
+    is_basis = isinstance(first, Basis) or inspect.isfunction(first)
+    if not is_basis or "model.basis" not in outline:
+        return like
+    model = object.__new__(built_in_classes()[outline["model"]])
+    vars(model).update(dict.fromkeys(field_names(type(model))), basis=as_basis(first))
+    return (model, *rest) if rest else model
 
 
 def _anchors(encoder: Encoder) -> dict[str, Any]:
@@ -111,15 +140,31 @@ def _onto_device(obj: Any) -> Any:
         return jax.tree.map(place, obj, is_leaf=lambda node: isinstance(node, Resident))
 
 
-def _require_same_evidence(path: Any, posterior: Any) -> None:
-    """A file cannot hold a user's code, but its evidence shows whether that code has changed."""
-    if not isinstance(posterior, Posterior) or np.ndim(saved := posterior.log_evidence):
-        return
-    if np.isfinite(saved):
-        found = posterior.model.log_evidence(posterior.data)
-        slack = np.finfo(posterior.dtype).eps ** 0.25 * (posterior._dataset.size + abs(saved))
-        if not abs(found - saved) <= slack * (1e3 if np.any(posterior.jitter) else 1):
+def _answers(obj: Any) -> list[Any]:
+    """A file cannot hold a user's code, but these few results show whether it has changed."""
+    if isinstance(obj, KernelPCA):
+        return [obj.transform(obj._points[:8])]
+    if isinstance(obj, Fits):
+        obj = next((fit for fit in obj if not isinstance(fit, FailedFit)), None)
+    posterior = obj.fit.posterior if isinstance(obj, Laplace) else getattr(obj, "posterior", obj)
+    if not isinstance(posterior, Posterior) or np.ndim(posterior.log_evidence):
+        return []
+    answers = []
+    for block in posterior._dataset.blocks:
+        seen = observed_points(block)
+        sites = block._map_rows(lambda a, rows=seen[:: -(-len(seen) // 8)]: a[rows])._sites()
+        stated = callable(block.noise) and len(posterior._dataset.blocks) == 1
+        prediction = posterior.predict(sites.x, op=sites.op, noise=stated)
+        answers.append(np.stack([prediction.mean - prediction.mean.mean(), prediction.std]))
+        answers.append(prediction.mean)
+    return answers
+
+
+def _require_same_answers(path: Any, saved: list[Any], found: list[Any]) -> None:
+    for before, now in zip(saved, found, strict=True):
+        slack = np.finfo(before.dtype).eps ** (1 / 3) * np.abs(before).max()
+        if before.shape != now.shape or not np.all(np.abs(now - before) <= slack):
             raise ValueError(
                 f"Cannot load {path}: the classes or functions in like= compute something other "
-                f"than those it was saved with. Its log evidence was {saved:g}, and is {found:g}."
+                "than those it was saved with, so its predictions would change."
             )

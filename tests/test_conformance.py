@@ -201,6 +201,7 @@ def test_float32_data_are_solved_in_float32(model, flag):
         fit = gb.fit(model, gb.Obs(U.astype(np.float32), Y.astype(np.float32)))
         prediction = fit.predict(GRID, noise=True)
         compiled = jax.jit(fit.posterior.predict)(GRID)
+    assert fit.update(gb.Obs([1.0], [1.0])).dtype == np.float32
     assert prediction.mean.dtype == prediction.std.dtype == compiled.std.dtype == np.float32
     assert_same(prediction, gb.fit(model, gb.Obs(U, Y)).predict(GRID, noise=True), tolerance=3e-3)
 

@@ -42,6 +42,14 @@ def test_a_batch_matches_columns_member_by_member():
     table = pd.DataFrame({"u": U, "v": np.cos(U) ** 3})
     fits = gb.fit_batch(MODEL, [gb.Obs(table, Y), gb.Obs(table[["v", "u"]], Y)])
     assert_allclose(*fits.predict(table).mean, atol=1e-4)
+    assert_array_equal(*fits.params["kernel.lengthscale"])
+
+
+def test_a_field_matches_columns_by_name():
+    table = pd.DataFrame({"u": U, "v": np.cos(U)})
+    field = MODEL.condition(gb.Obs(table, Y, noise=gb.nested.LatentField())).data.noise
+    with pytest.raises(ValueError, match="lacks"):
+        field(table.rename(columns={"v": "w"}))
 
 
 def test_a_pickled_fit_keeps_its_precision():

@@ -74,3 +74,5 @@ def test_a_draw_is_one_smooth_function_that_meets_exact_data(x64):
 
     path = odeint(lambda y, time: f(t[0] + time) + 0 * y, 0.0, jnp.array([0.0, 4.0]), rtol=1e-9)
     assert_allclose(path[1], f([t[0], t[-1]], op=ops.integral), rtol=1e-4)
+    wide = t[0] + np.linspace(0, 2000, 50_001)
+    assert_allclose(f(wide[[0, -1]], op=ops.integral), np.trapezoid(f(wide), wide), rtol=1e-5)

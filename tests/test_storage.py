@@ -161,3 +161,30 @@ SAMPLES = Path(__file__).parent / "saved"
 def test_files_of_every_released_format_still_open(path):
     expected = json.loads(path.with_suffix(".json").read_text())
     assert_allclose(answer(gb.load(path)), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", [gb.least_squares, gb.collocate])
+def test_a_direct_method_loads_with_its_basis_and_no_other(method, tmp_path):
+    data = gb.Obs(U, Y, noise=0.1)
+    posterior = method(lambda x: [1, x[0]], data)
+    gb.save(tmp_path / "line", posterior)
+    assert_array_equal(
+        gb.load(tmp_path / "line", like=(lambda x: [1, x[0]], data))(GRID), posterior(GRID)
+    )
+    with pytest.raises(ValueError, match="compute something other"):
+        gb.load(tmp_path / "line", like=bases.Function(lambda x: [x[0], 1]))
+
+
+@pytest.mark.slow
+def test_changed_code_is_refused_for_batches_and_error_bars(tmp_path):
+    model, other = (gb.GP(kernels.RBF(), mean=lambda x, k=k: k * x[0]) for k in (0.1, 5))
+    fits = gb.fit_batch(model, [gb.Obs(U, Y)], checkpoint=tmp_path / "job")
+    with pytest.raises(ValueError, match="function of your own"):
+        gb.fit_batch(other, [gb.Obs(U, Y)], checkpoint=tmp_path / "job")
+    for obj in (fits, gb.laplace(fits[0])):
+        gb.save(tmp_path / "file", obj)
+        assert_array_equal(
+            gb.load(tmp_path / "file", like=model).predict(7).std, obj.predict(7).std
+        )
+        with pytest.raises(ValueError, match="compute something other"):
+            gb.load(tmp_path / "file", like=other)

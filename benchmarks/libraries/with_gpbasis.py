@@ -242,3 +242,12 @@ def spline_mean(case: Case) -> Call:
     posterior = gb.least_squares(gb.bases.BSpline(np.linspace(0, 1, case.size - 2)), gb.Obs(x, y))
     queries = case.query_points[:, 0] if case.queries else x
     return lambda: (posterior(queries),)
+
+
+def held_out(splits: list) -> Call:
+    def density(x: np.ndarray, y: np.ndarray, queries: np.ndarray, targets: np.ndarray) -> float:
+        fit = gb.fit(gb.GP(gb.kernels.Matern52()), gb.Obs(x, y), progress=False)
+        assert fit.converged
+        return fit.predict(queries, noise=True).log_prob(targets).mean()
+
+    return lambda: (np.mean([density(*split) for split in splits]),)

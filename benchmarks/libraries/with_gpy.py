@@ -3,7 +3,7 @@ import operator
 
 import GPy
 import numpy as np
-from cases import Case, standardised
+from cases import Case, held_out_density, standardised
 
 from libraries import Call
 
@@ -111,3 +111,13 @@ def fit(x: np.ndarray, y: np.ndarray) -> Call:
         return (model.log_likelihood() + shift,)
 
     return call
+
+
+def held_out(splits: list) -> Call:
+    def predict(x: np.ndarray, y: np.ndarray, queries: np.ndarray) -> tuple:
+        model = GPy.models.GPRegression(x, y[:, None], GPy.kern.Matern52(x.shape[1], ARD=True))
+        model.optimize()
+        mean, variance = model.predict(queries)
+        return mean[:, 0], variance[:, 0] ** 0.5
+
+    return lambda: (held_out_density(splits, predict),)

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from cases import Case, optimise, standardised
+from cases import Case, held_out_density, optimise, standardised
 from sklearn.decomposition import KernelPCA
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.linear_model import BayesianRidge
@@ -145,3 +145,10 @@ def predict(case: Case) -> Call:
 def fit(x: np.ndarray, y: np.ndarray) -> Call:
     x, y, shift = standardised(x, y)
     return lambda: (_default(x.shape[1]).fit(x, y).log_marginal_likelihood_value_ + shift,)
+
+
+def held_out(splits: list) -> Call:
+    def predict(x: np.ndarray, y: np.ndarray, queries: np.ndarray) -> tuple:
+        return _default(x.shape[1]).fit(x, y).predict(queries, return_std=True)
+
+    return lambda: (held_out_density(splits, predict),)

@@ -21,18 +21,18 @@ def _subclasses(cls: type) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
-def _is_ours(cls: type) -> bool:
+def is_ours(cls: type) -> bool:
     return cls.__module__.startswith("gpbasis.")
 
 
 def name_of(cls: type) -> str:
     """`kernels.RBF` for ours, so that a class can move within its folder. Else the bare name."""
-    return f"{cls.__module__.split('.')[1]}.{cls.__name__}" if _is_ours(cls) else cls.__name__
+    return f"{cls.__module__.split('.')[1]}.{cls.__name__}" if is_ours(cls) else cls.__name__
 
 
 def built_in_classes() -> dict[str, type]:
     found = (*_subclasses(Component), *_subclasses(Resident), *STORABLE)
-    return {name_of(cls): cls for cls in found if _is_ours(cls)}
+    return {name_of(cls): cls for cls in found if is_ours(cls)}
 
 
 def field_names(cls: Any) -> list[str]:
@@ -69,7 +69,7 @@ class Encoder:
         self.objects[path] = node
         if kind in self._built_in:
             return {"class": name_of(kind), "fields": self._fields(node, path)}
-        if _is_ours(kind):
+        if is_ours(kind):
             raise TypeError(f"A {kind.__name__} cannot be saved.")
         return self._foreign(node, path)
 
@@ -146,7 +146,7 @@ class Decoder:
 
     def _record(self, cls: Any, fields: dict[str, Any]) -> Any:
         if sorted(fields) != sorted(names := field_names(cls)):
-            fault = ValueError if _is_ours(cls) else MissingPartError
+            fault = ValueError if is_ours(cls) else MissingPartError
             raise fault(f"its {cls.__name__} has the fields {list(fields)}, not {names}")
         values = {name: self(fields[name]) for name in names}
         if issubclass(cls, tuple):

@@ -46,5 +46,11 @@ class Labels(NamedTuple):
             raise ValueError(f"The blocks have different columns: {self.names} and {other.names}.")
         return np.array([other.names.index(name) for name in self.names])
 
+    def position(self, column: Any) -> Any:
+        """A column's number, given that or its name."""
+        if isinstance(column, str) and column not in self.names:
+            raise ValueError(f"There is no column {column!r}. The names are {list(self.names)}.")
+        return self.names.index(column) if isinstance(column, str) else column
+
     def name(self, column: int, otherwise: str) -> str:
         return self.names[column] if column < len(self.names) else otherwise

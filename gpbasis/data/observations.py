@@ -140,7 +140,7 @@ class Obs(Component):
             if self.op is not None or callable(self.noise):
                 raise ValueError(
                     f"A block with an operator or a noise function has the columns "
-                    f"{self.x_labels.names}. Put them in the first block's order, {x_labels.names}."
+                    f"{self.x_labels.names}. Put them in the order, {x_labels.names}."
                 )
             block = replace(block, x=self.x[:, order], x_labels=x_labels)
         if y_labels.order_in(self.y_labels) is not None:

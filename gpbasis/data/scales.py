@@ -103,7 +103,14 @@ class Scales(NamedTuple):
         if isinstance(self.guess.detail, float) and self.guess.detail == 0:
             return broad * self.spread()
         fine = jnp.minimum(2 * self._spacing(), broad / 8)
-        return broad * (fine / broad) ** self.guess.detail * self.spread()
+        # Tight clusters make the spacing tiny. Only the finest guesses follow it that far, or the
+        # others would stride over every scale at which the clusters relate to each other.
+        count = jnp.sum(self.observed, dtype=fine.dtype)
+        floor = jnp.clip(0.4 * count ** (-1 / self.points.shape[1]), fine, broad / 8)
+        beyond = jnp.maximum(4 * self.guess.detail - 3, 0)
+        return (
+            broad * (floor / broad) ** self.guess.detail * (fine / floor) ** beyond * self.spread()
+        )
 
     def _spacing(self) -> Float[Array, ""]:
         """The typical distance to the nearest other point, in units of the spread."""

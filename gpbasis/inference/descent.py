@@ -31,6 +31,7 @@ class Descent(NamedTuple):
     step: Array
     best: Iterate
     tolerance: Array
+    patience: Array
     # The loss when it last fell by more than `tolerance`, and the step at which it did.
     milestone: Array
     milestone_step: Array
@@ -46,6 +47,7 @@ class Descent(NamedTuple):
         key: PRNGKeyArray | None,
         capacity: int,
         tolerance: Any = 1e-4,
+        patience: int = _PATIENCE,
     ) -> Self:
         infinity, zero, no = jnp.array(jnp.inf, z.dtype), jnp.int32(0), jnp.array(False)
         history = jnp.full(capacity, jnp.nan, z.dtype)
@@ -57,6 +59,7 @@ class Descent(NamedTuple):
             zero,
             best,
             jnp.array(tolerance, z.dtype),
+            jnp.int32(patience),
             infinity,
             zero,
             no,
@@ -86,7 +89,7 @@ def advance(objective: Callable[..., Array], state: Descent, until: Any, optimiz
         best: Any = optax.tree.where(improved, Iterate(state.z, loss, slope), state.best)
 
         gained = best.loss < state.milestone - state.tolerance
-        stalled = ~gained & (state.step - state.milestone_step >= _PATIENCE)
+        stalled = ~gained & (state.step - state.milestone_step >= state.patience)
         failed = ~jnp.isfinite(best.loss) if searches else ~finite
         converged = ~failed & ((best.slope < _GENTLE_SLOPE) | (searches & stalled & finite))
         finished = failed | (best.slope < _FLAT_SLOPE) | (stalled & (converged | searches))
@@ -109,6 +112,7 @@ def advance(objective: Callable[..., Array], state: Descent, until: Any, optimiz
             step=state.step + 1,
             best=best,
             tolerance=state.tolerance,
+            patience=state.patience,
             milestone=jnp.where(gained, best.loss, state.milestone),
             milestone_step=jnp.where(gained, state.step, state.milestone_step),
             finished=finished,

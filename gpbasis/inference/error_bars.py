@@ -204,8 +204,11 @@ class Laplace(Tabulated):
         else:
             cause = f"it could fall by {found.shortfall:.2g} more, chiefly along {name}"
         advice = "Allow more steps=, or try restarts="
-        if np.any(self.fit.posterior.jitter > 1e3 * np.finfo(self.dtype).eps) or self.fit.converged:
-            advice += ". If the data have no noise, rounding hides the minimum: state a small noise"
+        if self.fit.converged:
+            advice = (
+                "If the data have no noise, rounding stops the evidence short of any peak: state a "
+                "small noise. Otherwise fit again from fit.model and fit.data"
+            )
         raise ValueError(
             f"The fit is not at a minimum of its objective, so it has no error bars: {cause}. "
             f"{advice}."

@@ -64,6 +64,10 @@ class Fit(Tabulated):
         """`posterior.predict`."""
         return self.posterior.predict(x, op=op, noise=noise)
 
+    def update(self, data: Data) -> Posterior:
+        """`posterior.update`. To fit again from here, pass the result's model and data to `fit`."""
+        return self.posterior.update(data)
+
     def plot(self, ax: Any = None, **options: Any) -> Any:
         """`posterior.plot`."""
         return self.posterior.plot(ax, **options)

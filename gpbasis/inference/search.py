@@ -81,7 +81,8 @@ def descent_from(
     z: Array, model: Model, rows: Any, key: Any, optimizer: Any, capacity: int
 ) -> Descent:
     """A descent that has yet to move, for a model of this many observed rows."""
-    return Descent.at(z, optimizer, key, capacity, model._tolerance(jnp.asarray(rows, z.dtype)))
+    tolerance = model._tolerance(jnp.asarray(rows, z.dtype))
+    return Descent.at(z, optimizer, key, capacity, tolerance, model._patience)
 
 
 def worth_descending(losses: Any, ranks: int, restarts: int) -> Any:

@@ -32,6 +32,18 @@ def _waves(frequencies: Array, phases: Array, height: Array, origin: Array, x: A
     return height * jnp.cos(frequencies @ (x - origin) + phases)
 
 
+def box_integrals(features: Partial, box: Array) -> Array | None:
+    """Exact integrals of waves and their sums, which no fixed rule resolves in a wide box."""
+    if features.func is _added:
+        parts = [box_integrals(part, box) for part in features.args[0]]
+        return None if any(part is None for part in parts) else jnp.sum(jnp.array(parts), axis=0)
+    if features.func is not _waves:
+        return None
+    lower, upper = jnp.split(box, 2)
+    damping = jnp.sinc(features.args[0] * (upper - lower)[None] / (2 * jnp.pi))
+    return features((lower + upper) / 2) * jnp.prod(damping * (upper - lower)[None], axis=1)
+
+
 def mixed(key: PRNGKeyArray, terms: Partial, count: int, point: Array) -> Partial:
     """For the kernel terms(x) · terms(x′)."""
     size = jax.eval_shape(terms, point).size

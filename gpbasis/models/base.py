@@ -23,6 +23,7 @@ from gpbasis.core.trees import (
     weight_count,
 )
 from gpbasis.data.dataset import Data, Dataset
+from gpbasis.data.fields import with_labelled_fields
 from gpbasis.data.padding import Lengths, padded, shared_lengths
 from gpbasis.data.scales import RANKS, Guess
 from gpbasis.models.posterior import Posterior
@@ -93,10 +94,15 @@ class Model(Component):
         """The default optimiser, or None for L-BFGS."""
         return None
 
+    @property
+    def _patience(self) -> int:
+        """How many steps may pass with no gain. A network crosses long plateaus."""
+        return 60 if weight_count(self) > _FEW_WEIGHTS else 10
+
     def _tolerance(self, rows: Array) -> Any:
-        """The least gain in log evidence that is worth ten more steps, for this many rows."""
+        """The least gain in log evidence that is worth that many steps, for this many rows."""
         # A network's weights can creep on for ever, long after predictions have stopped improving.
-        return 1e-4 * rows if weight_count(self) > _FEW_WEIGHTS else 1e-4
+        return 5e-4 * rows if weight_count(self) > _FEW_WEIGHTS else 1e-4
 
     @abc.abstractmethod
     def _with_starts(self, dataset: Dataset, guess: Guess | None) -> tuple[Self, Dataset]:
@@ -216,4 +222,4 @@ def verified_posterior(
 ) -> Posterior:
     if not is_traced(solution):
         solution.verify(padded(dataset, lengths))
-    return Posterior(model, dataset, solution, lengths)
+    return Posterior(*with_labelled_fields((model, dataset), dataset.x_labels), solution, lengths)

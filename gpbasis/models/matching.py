@@ -124,7 +124,7 @@ class Projection(_Matching):
     """The rows are quadrature nodes, so the normal matrix is the mass matrix."""
 
     quadrature_weights: Any
-    orthonormal: bool = eqx.field(static=True)
+    orthonormal: bool = eqx.field(static=True, repr=False)
 
     _takes_masked_rows: ClassVar[bool] = False
 

@@ -15,9 +15,11 @@ from gpbasis.core.component import replace
 from gpbasis.core.precision import Resident
 from gpbasis.kernels.base import random_features
 from gpbasis.kernels.combined import term_of, terms_in
+from gpbasis.kernels.features import box_integrals
 from gpbasis.models.expansion import by_row
 from gpbasis.models.solution import DrawRequest
 from gpbasis.models.survey import Survey
+from gpbasis.operators.integrals import Integral
 from gpbasis.operators.sites import Sites
 
 
@@ -45,8 +47,20 @@ class PriorPath(Resident):
         return self if term is None else replace(self, terms=(self.terms[term],))
 
     def at(self, sites: Sites) -> Float[Array, "n q"]:
-        def value(x: Array) -> Array:
-            sums = [[jnp.sum(features(x)) for features in term] for term in self.terms]
-            return jnp.sum(jnp.array(sums), axis=0) * self.scale / self.count**0.5
+        is_integral = isinstance(sites.op, Integral) and sites.op.nodes is None
 
-        return by_row(lambda part: part.measure(value).T, sites, self.count * sites.evaluations)
+        def measured(features: Any, part: Sites) -> Array:
+            exact = (
+                jax.vmap(lambda box: box_integrals(features, box))(part.x) if is_integral else None
+            )
+            if exact is not None:
+                return jnp.sum(exact, axis=1)
+            return part.measure(lambda x: jnp.sum(features(x)))
+
+        def of_chunk(part: Sites) -> Array:
+            sums = jnp.array(
+                [[measured(features, part) for features in term] for term in self.terms]
+            )
+            return jnp.sum(sums, axis=0).T * self.scale[None] / self.count**0.5
+
+        return by_row(of_chunk, sites, self.count * sites.evaluations)

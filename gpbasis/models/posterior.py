@@ -16,7 +16,7 @@ from gpbasis.core.arrays import as_count, as_finite, name_rows
 from gpbasis.core.component import replace
 from gpbasis.core.memory import require_memory
 from gpbasis.core.parameters import Free
-from gpbasis.core.precision import boundary, is_traced, to_host
+from gpbasis.core.precision import FLOAT32, boundary, is_traced, to_host
 from gpbasis.core.storable import storable
 from gpbasis.core.streaming import call_in_batches
 from gpbasis.core.trees import map_parameters, resolve, same, tie
@@ -157,6 +157,10 @@ class Posterior:
         blocks = list(self._dataset.blocks)
         new = Dataset([*blocks, *Dataset.blocks_of(data)]).blocks[len(blocks) :]
         for block in self._with_fitted_values(new):
+            if self.dtype == FLOAT32 != block.dtype and not self._dataset.is_complex:
+                block = replace(
+                    block, x=block.x.astype(FLOAT32), y=block.y.astype(FLOAT32), dtype=FLOAT32
+                )
             block = replace(block, op=self._fitted_operator(block.op))
             if block.noise is None and self.model._honours_exact_rows:
                 noise = self._data_noise(block.op, "New data with noise=None")
@@ -178,7 +182,12 @@ class Posterior:
         return dataclasses.replace(self, _solution=self._solution.component(index), _term=index)
 
     def plot(
-        self, ax: Any = None, *, x: Any = None, output: int = 0, column: int | None = None
+        self,
+        ax: Any = None,
+        *,
+        x: Any = None,
+        output: int | str = 0,
+        column: int | str | None = None,
     ) -> Any:
         """Draw the posterior and its data, and return the (first) matplotlib axes.
 
@@ -189,11 +198,16 @@ class Posterior:
             ax: Where to draw: one axes, or one for each map or slice.
             x: The positions along a curve or slice.
             output: Which of several outputs.
-            column: The one input to slice along.
+            column: The one input to slice along, by number or name.
         """
         x = None if x is None else as_finite(x, "x").ravel()
         return plotting.plot_posterior(
-            self, ax, x=x, output=output, column=column, show_data=self._term is None
+            self,
+            ax,
+            x=x,
+            output=self._dataset.y_labels.position(output),
+            column=self._dataset.x_labels.position(column),
+            show_data=self._term is None,
         )
 
     def plot_loo(self, ax: Any = None) -> Any:

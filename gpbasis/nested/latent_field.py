@@ -24,6 +24,7 @@ from gpbasis.core.parameters import (
 from gpbasis.core.precision import boundary
 from gpbasis.core.trees import resolve
 from gpbasis.data.fields import Field
+from gpbasis.data.labels import Labels
 from gpbasis.data.points import as_queries
 from gpbasis.data.scales import Scales, Standardizer
 from gpbasis.models.inducing import cluster_centers
@@ -59,7 +60,7 @@ class LatentField(Field):
             lengthscale = replace(Positive(1.0, priors.LogNormal(0.0, 0.7)), implicit=True)
         if amplitude is None:
             amplitude = replace(Positive(0.5, priors.LogNormal(-3.0, 1.6)), implicit=True)
-        self.level = as_positive(None, "level")
+        self.level, self.labels = as_positive(None, "level"), Labels()
         self.lengthscale = as_positive_scalar(lengthscale, "LatentField's lengthscale")
         self.amplitude = as_positive_scalar(amplitude, "LatentField's amplitude")
         flat = np.zeros(as_count(inducing, "inducing", least=1))
@@ -68,18 +69,19 @@ class LatentField(Field):
 
     def __call__(self, x: Any) -> Any:
         """The field at one point, or at each row of x. A lengthscale has one for each input."""
-        (x,), inputs = in_one_precision(self, x), len(self._frame().scale)
+        (x,), inputs = in_one_precision(self, self.labels.ordered(x)), len(self._frame().scale)
         sites, single = as_queries(x, None, inputs, x.dtype)
         values = _values(sites.x, self)
         values = values[:, 0] if values.shape[1:] == (1,) else values
         return values[0] if single else values
 
-    def plot(self, ax: Any = None, *, column: int = 0) -> Any:
+    def plot(self, ax: Any = None, *, column: int | str = 0) -> Any:
         """Draw the field along one input, with any others at their centre."""
+        column = self.labels.position(column)
         frame, span = self._frame(), np.asarray(self.probes)[:, column]
         line = np.tile(frame.center, (300, 1))
         line[:, column] += frame.scale[column] * np.linspace(span.min(), span.max(), 300)
-        return plotting.plot_field(line, column, self(line), ax)
+        return plotting.plot_field(line, column, self(line), self.labels, ax)
 
     def _frame(self) -> Standardizer:
         if self.standardizer is None:

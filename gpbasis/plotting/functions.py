@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpbasis.plotting.canvas import label_axis, one_axes
+from gpbasis.plotting.canvas import label_axis, one_axes, shown
 
 _MOST_IN_LEGEND = 8
 
@@ -21,9 +21,11 @@ def plot_basis(x: np.ndarray, terms: Any, ax: Any) -> Any:
     return ax
 
 
-def plot_field(points: np.ndarray, column: int, values: np.ndarray, ax: Any) -> Any:
-    ax = one_axes(ax)
-    ax.plot(points[:, column], values)
-    ax.set(ylim=(0, None), ylabel="field")
-    label_axis(ax.xaxis, "x" if points.shape[1] == 1 else f"x[{column}]")
+def plot_field(points: np.ndarray, column: int, values: np.ndarray, labels: Any, ax: Any) -> Any:
+    ax, is_date = one_axes(ax), column in labels.dates
+    ax.plot(shown(points[:, column], is_date), values)
+    ax.set(ylim=(0, 1.1 * values.max()), ylabel="field")
+    label_axis(
+        ax.xaxis, labels.name(column, "x" if points.shape[1] == 1 else f"x[{column}]"), is_date
+    )
     return ax

@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,8 +15,10 @@ from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
 
 from gpbasis.core.arrays import name_rows
+from gpbasis.core.component import replace
 from gpbasis.core.precision import is_traced
 from gpbasis.data.dataset import Dataset
+from gpbasis.data.labels import Labels
 from gpbasis.data.padding import Lengths, padded
 from gpbasis.inference.batch.checkpoints import Checkpoint, Fingerprint, optimizer_signature
 from gpbasis.inference.batch.fits import Fits
@@ -71,12 +73,19 @@ def fit_batch(
     if not len(members):
         raise ValueError("datasets is empty.")
 
+    orders: dict[frozenset[str], Labels] = {}
+
     def member(index: int) -> Dataset:
-        return prepare(model, members[index])
+        """Its columns are in the order of the first member that had the same ones."""
+        dataset = prepare(model, members[index])
+        labels = orders.setdefault(frozenset(dataset.x_labels.names), dataset.x_labels)
+        if labels.names == dataset.x_labels.names:
+            return dataset
+        return replace(dataset, blocks=tuple(b._in_order(labels, Labels()) for b in dataset.blocks))
 
     errors: dict[int, str] = {}
     fingerprint = None if checkpoint is None else Fingerprint()
-    plan = list(buckets(_valid_members(model, members, errors, fingerprint)))
+    plan = list(buckets(_valid_members(member, len(members), errors, fingerprint)))
     if not plan:
         raise ValueError(f"No member of the batch is valid. The first: {errors[0]}")
     stacks, folder = [], None
@@ -126,17 +135,17 @@ def fit_batch(
 
 
 def _valid_members(
-    model: Model, members: Sequence, errors: dict[int, str], fingerprint: Fingerprint | None
+    member: Any, count: int, errors: dict[int, str], fingerprint: Fingerprint | None
 ) -> Iterator[tuple[int, Dataset]]:
     """Each member that the model can take. The others go into `errors`."""
-    for index in range(len(members)):
+    for index in range(count):
         try:
-            dataset = prepare(model, members[index])
+            dataset = member(index)
         except (ValueError, TypeError, MemoryError) as error:
             errors[index] = str(error)
             continue
         if fingerprint is not None:
-            fingerprint.add((index, len(members), dataset.blocks))
+            fingerprint.add((index, count, dataset.blocks))
         yield index, dataset
 
 
