@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import operator
 import os
 from typing import Any
 
@@ -58,8 +59,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
 
     Args:
         like: Supplies the classes and functions of your own that a file only names. It is the
-            model or basis, fitted or not, or `(model, data)` if the data hold some too, or an object like
-            the saved one. If it differs in structure from the saved model, that is an error.
+            model or basis, fitted or not, or `(model, data)` if the data hold some too, or an
+            object like the saved one. If it differs from the saved model, that is an error.
     """
     content, arrays = archives.read(path)
     try:
@@ -152,7 +153,7 @@ def _answers(obj: Any) -> list[Any]:
     answers = []
     for block in posterior._dataset.blocks:
         seen = observed_points(block)
-        sites = block._map_rows(lambda a, rows=seen[:: -(-len(seen) // 8)]: a[rows])._sites()
+        sites = block._map_rows(operator.itemgetter(seen[:: -(-len(seen) // 8)]))._sites()
         stated = callable(block.noise) and len(posterior._dataset.blocks) == 1
         prediction = posterior.predict(sites.x, op=sites.op, noise=stated)
         answers.append(np.stack([prediction.mean - prediction.mean.mean(), prediction.std]))

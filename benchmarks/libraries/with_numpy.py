@@ -1,3 +1,4 @@
+import numpy as np
 from cases import Case
 from numpy.polynomial import legendre
 

@@ -11,7 +11,14 @@ import numpy as np
 T = TypeVar("T")
 
 
-class Component(eqx.Module):
+class Module(eqx.Module):
+    """An equinox module whose methods are plain ones. equinox makes each a pytree whenever it is
+    looked up, which would take half the time of a small call."""
+
+    __getattribute__ = object.__getattribute__
+
+
+class Component(Module):
     """A part of a model or of its data. A bare array in one is knowledge, and never trains."""
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ The routines are one JAX primitive, and not a `custom_jvp`, because JAX drops cu
 loop that it has linearised, and would then meet a call that it cannot differentiate.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,7 +47,7 @@ def whiten_symmetric(factor: Square, matrix: Square) -> Square:
 
 
 def symmetric(lower: Square) -> Square:
-    return jnp.tril(lower) + jnp.tril(lower, -1).T
+    return jnp.tril(lower) + jnp.tril(lower, -1).mT
 
 
 def native_solve(factor: Array, right: Array, transpose: bool) -> Array:
@@ -69,15 +70,23 @@ def _routine(name: str, array: np.ndarray) -> Any:
     return scipy.linalg.get_lapack_funcs(name, (array,))
 
 
+def _each(buffer: Any) -> np.ndarray:
+    """The matrices of a stack, or the one, as `_fortran` gives them."""
+    matrices = np.asarray(buffer)
+    return matrices.reshape(-1, *matrices.shape[-2:]).mT
+
+
 def _potrf(_context: Any, result: Any, _matrix: Any) -> None:
-    upper = _fortran(result)
-    if _routine("potrf", upper)(upper, overwrite_a=True, clean=False)[1]:
-        np.fill_diagonal(upper, np.nan)
+    potrf = _routine("potrf", uppers := _each(result))
+    for upper in uppers:
+        if potrf(upper, overwrite_a=True, clean=False)[1]:
+            np.fill_diagonal(upper, np.nan)
 
 
 def _potri(_context: Any, result: Any, _factor: Any, _after: Any) -> None:
-    upper = _fortran(result)
-    _routine("potri", upper)(upper, overwrite_c=True)
+    potri = _routine("potri", uppers := _each(result))
+    for upper in uppers:
+        potri(upper, overwrite_c=True)
 
 
 def _sygst(_context: Any, result: Any, _matrix: Any, factor: Any) -> None:
@@ -88,8 +97,8 @@ def _sygst(_context: Any, result: Any, _matrix: Any, factor: Any) -> None:
 def _solve(_context: Any, result: Any, _right: Any, factor: Any, transpose: bool = False) -> None:
     right, upper = _fortran(result), _fortran(factor)
     trsm, trsv = scipy.linalg.get_blas_funcs(("trsm", "trsv"), (upper,))
-    if right.ndim == 1:
-        trsv(upper, right, trans=not transpose, overwrite_x=True)
+    if right.size == len(upper):
+        trsv(upper, right.reshape(-1), trans=not transpose, overwrite_x=True)
     else:
         trsm(1.0, upper, right, side=1, trans_a=transpose, overwrite_b=True)
 
@@ -115,17 +124,23 @@ _WHITEN = _Routine(
 
 
 def _suits_host(first: Any) -> bool:
-    return first.shape[0] >= _SMALLEST_ON_HOST and first.size > 0
+    return first.shape[-2:][0] >= _SMALLEST_ON_HOST and first.size > 0
+
+
+def _is_stack(operands: Any) -> bool:
+    """Under `vmap`, factors and inverses keep their members along a leading axis."""
+    return operands[0].ndim == 3
 
 
 def _anywhere(*operands: Array, routine: _Routine) -> Array:
-    return routine.native(*operands)
+    return (jax.vmap(routine.native) if _is_stack(operands) else routine.native)(*operands)
 
 
 def _on_cpu(*operands: Array, routine: _Routine) -> Array:
-    if not _suits_host(operands[0]):
-        return routine.native(*operands)
-    result = jax.ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
+    first = operands[0]
+    if not _suits_host(first):
+        return _anywhere(*operands, routine=routine)
+    result = jax.ShapeDtypeStruct(first.shape, first.dtype)
     return buffer_callback(routine.host, result, input_output_aliases={0: 0})(*operands)
 
 
@@ -133,12 +148,19 @@ def _jvp(primals: Any, tangents: Any, *, routine: _Routine) -> tuple[Array, Arra
     tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
     if routine is _CHOLESKY:
         tangents = [symmetric(tangents[0])]
-    return jax.jvp(routine.native, list(primals), tangents)
+    return jax.jvp(functools.partial(_anywhere, routine=routine), list(primals), tangents)
 
 
 def _batched(operands: Any, axes: Any, *, routine: _Routine) -> tuple[Array, int]:
     pairs = list(zip(operands, axes, strict=True))
     count = next(a.shape[axis] for a, axis in pairs if axis is not None)
+    if routine in (_CHOLESKY, _INVERSE):
+        leading = [
+            jnp.broadcast_to(a, (count, *a.shape)) if k is None else jnp.moveaxis(a, k, 0)
+            for a, k in pairs
+        ]
+        flat = [a.reshape(-1, *a.shape[2:]) if leading[0].ndim == 4 else a for a in leading]
+        return _primitive.bind(*flat, routine=routine).reshape(leading[0].shape), 0
 
     def member(index: Array) -> list[Array]:
         return [
@@ -146,11 +168,8 @@ def _batched(operands: Any, axes: Any, *, routine: _Routine) -> tuple[Array, int
         ]
 
     # One factor with many right-hand sides is one solve, and a GPU takes a whole batch at once.
-    shares_factor = routine in (_SOLVE, _SOLVE_TRANSPOSED) and axes[1] is None
     first = jax.eval_shape(member, np.int32(0))[0]
-    if shares_factor or not _suits_host(first) or jax.default_backend() != "cpu":
-        if routine is _CHOLESKY:
-            return jax.vmap(lambda a: routine.native(symmetric(a)), axes)(*operands), 0
+    if axes[1] is None or not _suits_host(first) or jax.default_backend() != "cpu":
         return jax.vmap(routine.native, axes)(*operands), 0
     return jax.lax.map(lambda i: _primitive.bind(*member(i), routine=routine), jnp.arange(count)), 0
 

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from gpbasis.core.component import Module
 from gpbasis.core.memory import shed_compiled_code
 
 P = ParamSpec("P")
@@ -27,7 +27,7 @@ _NEEDS_FLAG = (
 )
 
 
-class Resident(eqx.Module):
+class Resident(Module):
     """Arrays that stay on the device when a result crosses the boundary."""
 
     def __getstate__(self) -> dict[str, Any]:
