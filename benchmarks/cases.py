@@ -32,7 +32,7 @@ class Case:
     d: int = 8
     terms: tuple[tuple[str, ...], ...] = MATERN
     queries: int = 0
-    # The number of terms of a basis, or of pseudo-inputs.
+    # The number of terms of a basis, of pseudo-inputs, or of members that run at once.
     size: int = 0
     # A UCI set to read, in place of synthetic data.
     source: str | None = None
@@ -240,8 +240,19 @@ CASES = [
     Case("optimisation", "Bayesian optimisation, 100 steps", 2, 5, 2, queries=1000),
     Case("hessian", "Laplace, n = 1,000, 10 parameters", 6, 1000),
     Case("hessian", "Laplace, n = 90, 4 parameters", 2, 90, 2),
-    Case("batch_evidence", "Batch evidence + gradient, 1,000 × 32", 3, 32, 3, members=1000),
-    Case("batch_evidence", "Batch evidence + gradient, 256 × 128", 3, 128, 3, members=256),
+    *(
+        Case(
+            "batch_evidence",
+            f"Batch evidence + gradient, {count:,} × {n}, {how}",
+            3,
+            n,
+            3,
+            size=group,
+            members=count,
+        )
+        for count, n in [(1000, 32), (256, 128)]
+        for how, group in [("`lax.map` in 16s", 16), ("one `vmap`", count)]
+    ),
     Case(
         "batch_fit",
         "1,000 whole fits of 30 to 100 points",

@@ -66,7 +66,7 @@ def report(case: Any, results: dict[str, dict]) -> str:
     label = case.label
     if case.job in WHOLE_FITS:
         label += f". {WHOLE_FITS[case.job]}: " + ", ".join(
-            f"{n} {r['result'][0][0]:.3f}" for n, r in results.items()
+            f"{n} {r['result'][0][0]:.4f}" for n, r in results.items()
         )
     cells = [label, milliseconds(ours), times]
     verdicts = [ratio(ours, peers, "later", case.target)] if peers else []

@@ -154,7 +154,12 @@ def batch_evidence(case: Case) -> Call:
 
     each = jax.tree.map(lambda leaf: np.stack([leaf] * case.members), free)
     arguments = jax.device_put((each, *case.stacked))
-    function = jax.jit(jax.vmap(jax.value_and_grad(of_member)))
+
+    @jax.jit
+    def function(*stacked: tuple) -> tuple:
+        return jax.lax.map(
+            lambda own: jax.value_and_grad(of_member)(*own), stacked, batch_size=case.size
+        )
 
     def call() -> tuple:
         values, gradients = function(*arguments)

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from gpbasis.core.arrays import as_real
-from gpbasis.core.component import Component, replace
+from gpbasis.core.component import Component, describe, replace
 from gpbasis.core.precision import is_traced, namespace
 
 
@@ -18,6 +18,11 @@ class Prediction(Component):
 
     mean: Any
     var: Any
+
+    def __repr__(self) -> str:
+        if is_traced(self):
+            return super().__repr__()
+        return f"{type(self).__name__}(mean={describe(self.mean)}, std={describe(self.std)})"
 
     @property
     def std(self) -> Any:
