@@ -9,7 +9,7 @@ import pytest
 
 DATA = Path(os.environ.get("GPBASIS_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
-# Close variants of other tests, left to `-m slow` so that the default run stays short.
+# Long tests, and close variants of others, left to `-m slow` so that the default run stays short.
 SLOW = re.compile(
     r"""conformance.*\[(FITC|GP\ with|nested)
     | conformance.*(vmap|masking|float32|outputs|columns|constant_column).*\[VFE
@@ -19,6 +19,10 @@ SLOW = re.compile(
     | exact_gp\[prior | basis_mean\[40 | every_mode.*\[12 | error\[basis2
     | equation\[Helmholtz\ 2 | singular_inducing_covariance\[VFE
     | the_basis\[(collocate|LinearModel) | cost_no_rows\[(GP\ with|LinearModel)
+    | one_device\[VFE-1 | symmetry\[GP | dense_formula\[(FITC|LinearModel)-True
+    | closed_form_covers | moments\[(every|basis) | differences\[Helmholtz | constrained-9000
+    | a_basis_mean\[150 | single_fits\[FITC | numpyro_prior | far_from_the_data\[NeuralBasis
+    | is_learned\[linear | papers_first | default_fitc_has
     """,
     re.VERBOSE,
 )
