@@ -13,7 +13,7 @@ extra_css: [style.css]
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections, navigation.footer]
+  features: [content.code.copy, navigation.sections, navigation.footer, toc.integrate]
 
 markdown_extensions: [tables, md_in_html, pymdownx.highlight, pymdownx.superfences]
 
@@ -23,6 +23,9 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/docstrings.py]
+            inherited_members: [__init__]
+            show_attribute_values: false
             show_root_heading: true
             show_root_full_path: false
             show_source: false

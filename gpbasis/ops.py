@@ -9,10 +9,15 @@ from gpbasis.operators.derivatives import Gradient, Identity, Laplacian, partial
 from gpbasis.operators.integrals import Integral, weighted_sum
 
 identity = Identity()
+"""The function's value, for use in sums with other operators."""
 grad = Gradient()
+"""The gradient, which adds an axis of length d."""
 laplacian = Laplacian()
+"""The sum of the second derivatives along each input."""
 hessian = grad @ grad
+"""The second derivatives, which add the axes `(d, d)`."""
 integral = Integral()
+"""The integral over a box. Each row of x is its lower corner, and then its upper one."""
 
 __all__ = [
     "LinearOperator",
