@@ -6,6 +6,7 @@ import operator
 import os
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -45,6 +46,7 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the path first and then the object, but got {path!r:.80}.")
+    _require_savable(obj)
     encoder = _survey(obj)
     encoder.forget_arrays()
     anchors = {path: name_of(type(part)) for path, part in _anchors(encoder).items()}
@@ -79,6 +81,17 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     if "answers" in content:
         _require_same_answers(path, Decoder(arrays, {})(content["answers"]), _answers(obj))
     return obj
+
+
+def _require_savable(obj: Any) -> None:
+    """A file would only name anything else, and its contents would be lost."""
+    for part in jax.tree.leaves(obj, is_leaf=lambda node: type(node) not in (list, tuple, dict)):
+        is_plain = part is None or isinstance(part, bool | int | float | str) or eqx.is_array(part)
+        if not (is_plain or isinstance(part, eqx.Module) or is_ours(type(part))):
+            raise TypeError(
+                f"A {type(part).__name__} cannot be saved. save takes gpbasis's objects, equinox "
+                "modules, arrays, numbers and text, alone or in lists and dicts."
+            )
 
 
 def _survey(obj: Any) -> Encoder:
@@ -154,7 +167,8 @@ def _answers(obj: Any) -> list[Any]:
     for block in posterior._dataset.blocks:
         seen = observed_points(block)
         sites = block._map_rows(operator.itemgetter(seen[:: -(-len(seen) // 8)]))._sites()
-        stated = callable(block.noise) and len(posterior._dataset.blocks) == 1
+        is_alone = len(posterior._dataset.blocks) == 1 and sites.kind != "set"
+        stated = callable(block.noise) and is_alone
         prediction = posterior.predict(sites.x, op=sites.op, noise=stated)
         answers.append(np.stack([prediction.mean - prediction.mean.mean(), prediction.std]))
         answers.append(prediction.mean)

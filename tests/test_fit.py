@@ -64,6 +64,13 @@ def test_the_summary_and_history():
     assert_allclose(fit.history[-1], -fit.model.log_evidence(fit.data))
 
 
+def test_a_key_of_either_kind_seeds_the_restarts():
+    data = gb.Obs(*dense.wiggle()[:2])
+    keys = jax.random.key(3), jax.random.PRNGKey(3)
+    first, second = (gb.fit(gb.GP(kernels.RBF()), data, restarts=1, key=key) for key in keys)
+    assert first.log_evidence == second.log_evidence
+
+
 def test_nothing_to_train():
     model, data = gb.GP(kernels.RBF(gb.Fixed(1), gb.Fixed(1))), gb.Obs(U, Y, noise=0.1)
     assert_allclose(gb.fit(model, data).log_evidence, model.log_evidence(data))

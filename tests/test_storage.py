@@ -99,6 +99,13 @@ def test_another_model_as_like_is_an_error(saved, like, message):
         gb.load(saved, like=like)
 
 
+def test_what_a_file_cannot_hold_is_refused_and_the_old_file_stays(fit, saved):
+    with pytest.raises(TypeError, match="set cannot be saved"):
+        gb.save(saved, {"fit": fit, "notes": {"a", "b"}})
+    gb.save(saved, {"fit": gb.load(saved), "notes": ["a", 2]})
+    assert gb.load(saved)["notes"] == ["a", 2]
+
+
 def test_a_newer_format_is_refused_by_name(saved):
     rewrite(saved, lambda text: text.replace('"version": 1', '"version": 7'))
     with pytest.raises(ValueError, match="format version 7"):

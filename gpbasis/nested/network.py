@@ -193,13 +193,8 @@ class Network(LinearModel):
         changes of the weights.
         """
         basis, layers = self.basis._of_output(output), self.basis._layers(inputs)
-        mean = (
-            (self.anchor[output] - basis.weights[0])
-            .at[-layers[-1] :]
-            .set(0)
-            .at[-1]
-            .set(basis.level[0] / basis.size[0])
-        )
+        mean = jnp.asarray(self.anchor[output] - basis.weights[0]).at[-layers[-1] :].set(0)
+        mean = mean.at[-1].set(basis.level[0] / basis.size[0])
         return mean, self._prior_sd(inputs, output)
 
     def _prior_sd(self, inputs: int, output: Array) -> Array:
