@@ -46,7 +46,7 @@ class Labels(NamedTuple):
             raise ValueError(f"The blocks have different columns: {self.names} and {other.names}.")
         return np.array([other.names.index(name) for name in self.names])
 
-    def position(self, column: Any) -> Any:
+    def position(self, column: Any) -> int:
         """A column's number, given that or its name."""
         if isinstance(column, str) and column not in self.names:
             raise ValueError(f"There is no column {column!r}. The names are {list(self.names)}.")

@@ -206,7 +206,7 @@ class Posterior:
             ax,
             x=x,
             output=self._dataset.y_labels.position(output),
-            column=self._dataset.x_labels.position(column),
+            column=None if column is None else self._dataset.x_labels.position(column),
             show_data=self._term is None,
         )
 
