@@ -13,6 +13,7 @@ DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")
 DTYPE = np.dtype(os.environ.get("BENCHMARK_DTYPE", "float64"))
 
 DEEP_STEPS = 500
+FIT_STEPS = 20
 
 # A kernel is a sum of products of ARD kernels. The first factor of a term carries its amplitude.
 MATERN = (("Matern52",),)
@@ -32,7 +33,7 @@ class Case:
     d: int = 8
     terms: tuple[tuple[str, ...], ...] = MATERN
     queries: int = 0
-    # The number of terms of a basis, of pseudo-inputs, or of members that run at once.
+    # The number of terms of a basis, or of pseudo-inputs.
     size: int = 0
     # A UCI set to read, in place of synthetic data.
     source: str | None = None
@@ -41,6 +42,7 @@ class Case:
 
     model: str = "GP"
     members: int = 0
+    # The mode that is compared with the peers. A job that has both is timed in the other too.
     under_jit: bool = False
     # Where no peer does the job: the least arithmetic, or the least bytes to move.
     flops: float = 0
@@ -156,6 +158,8 @@ def _other_model(model: str, n: int, size: int, width: int, copies: int = 1) -> 
     each, data = copies * width**2, 8 * (5 * n + width**2)
     rows = [
         ("condition", "condition", {"flops": n * each}),
+        ("fit_steps", f"fit, up to {FIT_STEPS} steps", {"flops": 3 * n * each}),
+        ("hessian", "laplace", {"flops": 3 * n * each}),
         ("predict", "predict 10⁴ points", {"queries": 10**4, "flops": 1e4 * each}),
         (
             "covariance",
@@ -164,7 +168,7 @@ def _other_model(model: str, n: int, size: int, width: int, copies: int = 1) -> 
         ),
         ("sample", "100 draws at 100 points", {"queries": 100, "flops": 100 * each + 2e4 * width}),
         ("loo", "leave-one-out", {"flops": n * each}),
-        ("update", "update by one point", {"queries": 1, "flops": each}),
+        ("update", "update by one point", {"queries": 1, "flops": each, "bytes": data}),
         ("save", "save", {"bytes": data}),
         ("load", "load", {"bytes": data}),
     ]
@@ -177,7 +181,8 @@ def _other_model(model: str, n: int, size: int, width: int, copies: int = 1) -> 
 def _evidence(n: int, d: int, target: float | None, terms: tuple = MATERN) -> Case:
     kernel = ", sum of products" if terms is SUM_OF_PRODUCTS else ""
     label = f"Evidence + gradient, n = {n:,}, d = {d}{kernel}"
-    return Case("evidence", label, target, n, d, terms, flops=n**3 if n >= 2000 else 0)
+    flops = n**3 if n >= 2000 else 0
+    return Case("evidence", label, target, n, d, terms, flops=flops, under_jit=True)
 
 
 def _predict(n: int, d: int, terms: tuple = MATERN) -> Case:
@@ -186,100 +191,130 @@ def _predict(n: int, d: int, terms: tuple = MATERN) -> Case:
     return Case("predict", label, 2, n, d, terms, queries=100_000)
 
 
-CASES = [
-    _evidence(200, 8, 2),
-    _evidence(173, 1, 2),
-    _evidence(211, 30, 2),
-    _evidence(2000, 8, 3),
-    _evidence(2111, 1, 3),
-    _evidence(1873, 30, 3),
-    _evidence(1951, 8, 3, SUM_OF_PRODUCTS),
-    _evidence(4000, 8, 3),
-    _evidence(8000, 8, None),
-    Case("fit", "Whole fit, concrete (927 × 8)", 4, source="concrete", first_call_target=1.5),
-    Case("fit", "Whole fit, yacht (277 × 6)", 2, source="yacht"),
-    *(
+def _gradients(terms: tuple, n: int, d: int, target: float | None) -> Case:
+    label = f"Values + gradients, {terms[0][0]}, n = {n}, d = {d}"
+    flops = 0 if target else (n * (1 + d)) ** 3
+    return Case("gradients", label, target, n, d, terms, flops=flops, under_jit=True)
+
+
+def _sparse(name: str, n: int, m: int, target: float | None) -> Case:
+    label = f"{name} evidence + gradient, n = {n:,}, m = {m}"
+    flops = 0 if target else 6 * n * m**2
+    return Case(name.lower(), label, target, n, size=m, flops=flops, under_jit=True)
+
+
+def _batch_evidence(count: int, n: int) -> Case:
+    label = f"Evidence + gradient under `vmap`, {count:,} × {n} points"
+    return Case("batch_evidence", label, 3, n, 3, members=count, under_jit=True)
+
+
+SECTIONS = {
+    "Exact GPs": [
+        _evidence(200, 8, 2),
+        _evidence(173, 1, 2),
+        _evidence(211, 30, 2),
+        _evidence(2000, 8, 3),
+        _evidence(2111, 1, 3),
+        _evidence(1873, 30, 3),
+        _evidence(1951, 8, 3, SUM_OF_PRODUCTS),
+        _evidence(4000, 8, 3),
+        _evidence(8000, 8, None),
+        Case("fit", "Whole fit, concrete (927 × 8)", 4, source="concrete", first_call_target=1.5),
+        Case("fit", "Whole fit, yacht (277 × 6)", 2, source="yacht"),
+        *(_gradients(RBF, n, d, 4) for n, d in [(500, 3), (200, 10)]),
+        *(_gradients(MATERN, n, d, None) for n, d in [(500, 3), (200, 10)]),
+        Case("optimisation", "Bayesian optimisation, 100 steps", 2, 5, 2, queries=1000),
+        Case("hessian", "Laplace, n = 1,000, 10 parameters", 6, 1000),
+        Case("hessian", "Laplace, n = 90, 4 parameters", 2, 90, 2),
+    ],
+    "Exact posteriors": [
+        _predict(200, 8),
+        _predict(1013, 1),
+        _predict(1000, 8),
+        _predict(777, 30),
+        _predict(777, 8, SUM_OF_PRODUCTS),
+        _predict(2000, 8),
+        *_operations(87, 3),
+        *_operations(1931, 5),
+    ],
+    "Sparse GPs": [
+        *(
+            _sparse(name, n, m, target)
+            for name in ("FITC", "VFE")
+            for n, m, target in [(500, 20, 2), (10_000, 200, 4), (40_000, 500, 4)]
+        ),
+        *(_sparse("FITC", n, 500, None) for n in (10**5, 10**6)),
+        Case(
+            "sparse_predict", "VFE, m = 300: predict 10⁵ points", 2, 3000, size=300, queries=10**5
+        ),
+    ],
+    "Bases": [
+        Case("series_fit", "Legendre least squares, n = 10⁶, 64 terms", 8, 10**6, 1, size=64),
+        Case("series_fit", "Legendre least squares, n = 50, 6 terms", 2, 50, 1, size=6),
+        Case("spline_fit", "Spline least squares, n = 10⁶, 1,003 terms", 2, 10**6, 1, size=1003),
+        Case("spline_fit", "Spline least squares, n = 50, 7 terms", 2, 50, 1, size=7),
+        Case("series_mean", "Legendre series at 10⁶ points, 64 terms", 2, 10**6, 1, size=64),
+        Case("spline_mean", "Spline at 10⁶ sorted points, 1,003 terms", 2, 10**6, 1, size=1003),
+        Case("spline_mean", "Spline at 10⁶ unsorted points", 2, 10**6, 1, size=1003, queries=10**6),
+        Case("ridge_fit", "LinearModel fit, n = 20,000, d = 60", 2, 20_000, 60),
+        Case("ridge_fit", "LinearModel fit, n = 300,000, d = 37", 2, 300_000, 37),
+        Case("projection", "Project onto 200 Legendre terms", 2, 400, 1, size=200),
+    ],
+    "Batches": [
+        *(_batch_evidence(count, n) for count, n in [(1000, 32), (256, 128), (517, 71)]),
+        Case(
+            "batch_fit",
+            "1,000 whole fits of 30 to 100 points",
+            10,
+            100,
+            3,
+            members=1000,
+            first_call_target=10,
+        ),
+    ],
+    "Nested models": [
+        Case("kernel_pca", "Kernel PCA, n = 5,000, 10 components", 2, 5000, size=10),
+        Case("kernel_pca", "Kernel PCA, n = 310, 3 components", 2, 310, 5, size=3),
+        Case(
+            "transform",
+            "Kernel PCA, n = 2,000: transform 10⁴ points",
+            2,
+            2000,
+            size=10,
+            queries=10**4,
+        ),
+        Case(
+            "encode",
+            "Autoencoder: transform 10⁵ points",
+            None,
+            500,
+            size=2,
+            queries=10**5,
+            flops=5e8,
+        ),
+        Case(
+            "deep_step",
+            f"{DEEP_STEPS} deep GP steps, 2 layers, m = 100, 256 rows",
+            2,
+            7000,
+            size=100,
+        ),
+    ],
+    "The other models": [
+        *_other_model("FITC", 230, 17, 17),
+        *_other_model("FITC", 20_000, 150, 150),
+        *_other_model("VFE", 230, 17, 17),
+        *_other_model("VFE", 20_000, 150, 150),
+        *_other_model("LinearModel", 230, 2, 15),
+        *_other_model("LinearModel", 30_000, 6, 210),
+        *_other_model("Network", 230, 5, 31),
+        *_other_model("Network", 3000, 30, 181),
+        *_other_model("DeepGP", 230, 12, 12, copies=32),
+        *_other_model("DeepGP", 3000, 50, 50, copies=32),
+    ],
+    "Held-out density": [
         Case("held_out", f"All 20 splits of {name}", 2, source=name)
         for name in ("yacht", "energy", "concrete")
-    ),
-    _predict(200, 8),
-    _predict(1013, 1),
-    _predict(1000, 8),
-    _predict(777, 30),
-    _predict(777, 8, SUM_OF_PRODUCTS),
-    _predict(2000, 8),
-    Case("gradients", "Values + gradients, RBF, n = 500, d = 3", 4, 500, 3, RBF),
-    Case("gradients", "Values + gradients, RBF, n = 200, d = 10", 4, 200, 10, RBF),
-    Case("gradients", "Values + gradients, Matérn-5/2, n = 500, d = 3", None, 500, 3),
-    Case("gradients", "Values + gradients, Matérn-5/2, n = 200, d = 10", None, 200, 10),
-    *(
-        Case(name.lower(), f"{name} evidence + gradient, n = {n:,}, m = {m}", target, n, size=m)
-        for name in ("FITC", "VFE")
-        for n, m, target in [(500, 20, 2), (10_000, 200, 4), (40_000, 500, 4)]
-    ),
-    Case("fitc", "FITC evidence + gradient, n = 10⁵, m = 500", None, 10**5, size=500),
-    Case("fitc", "FITC evidence + gradient, n = 10⁶, m = 500", None, 10**6, size=500),
-    Case("series_fit", "Legendre least squares, n = 10⁶, 64 terms", 8, 10**6, 1, size=64),
-    Case("series_fit", "Legendre least squares, n = 50, 6 terms", 2, 50, 1, size=6),
-    Case("spline_fit", "Spline least squares, n = 10⁶, 1,003 terms", 2, 10**6, 1, size=1003),
-    Case("spline_fit", "Spline least squares, n = 50, 7 terms", 2, 50, 1, size=7),
-    Case("series_mean", "Legendre series at 10⁶ points, 64 terms", 2, 10**6, 1, size=64),
-    Case("spline_mean", "Spline at 10⁶ sorted points, 1,003 terms", 2, 10**6, 1, size=1003),
-    Case("spline_mean", "Spline at 10⁶ unsorted points", 2, 10**6, 1, size=1003, queries=10**6),
-    *_operations(87, 3),
-    *_operations(1931, 5),
-    Case(
-        "point_by_point",
-        "The same 1,000 points under jit, n = 87",
-        2,
-        87,
-        3,
-        queries=1000,
-        under_jit=True,
-    ),
-    Case("optimisation", "Bayesian optimisation, 100 steps", 2, 5, 2, queries=1000),
-    Case("hessian", "Laplace, n = 1,000, 10 parameters", 6, 1000),
-    Case("hessian", "Laplace, n = 90, 4 parameters", 2, 90, 2),
-    *(
-        Case(
-            "batch_evidence",
-            f"Batch evidence + gradient, {count:,} × {n}, {how}",
-            3,
-            n,
-            3,
-            size=group,
-            members=count,
-        )
-        for count, n in [(1000, 32), (256, 128)]
-        for how, group in [("`lax.map` in 16s", 16), ("one `vmap`", count)]
-    ),
-    Case(
-        "batch_fit",
-        "1,000 whole fits of 30 to 100 points",
-        10,
-        100,
-        3,
-        members=1000,
-        first_call_target=10,
-    ),
-    Case("kernel_pca", "Kernel PCA, n = 5,000, 10 components", 2, 5000, size=10),
-    Case("kernel_pca", "Kernel PCA, n = 310, 3 components", 2, 310, 5, size=3),
-    Case(
-        "transform",
-        "Kernel PCA of 2,000 rows: transform 10⁴ points",
-        2,
-        2000,
-        size=10,
-        queries=10**4,
-    ),
-    Case(
-        "deep_step", f"{DEEP_STEPS} deep GP steps, 2 layers, m = 100, 256 rows", 2, 7000, size=100
-    ),
-    Case("ridge_fit", "LinearModel fit, n = 20,000, d = 60", 2, 20_000, 60),
-    Case("projection", "Project onto 200 Legendre terms", 2, 400, 1, size=200),
-    Case("sparse_predict", "VFE, m = 300: predict 10⁵ points", 2, 3000, size=300, queries=10**5),
-    *_other_model("FITC", 30_000, 150, 150),
-    *_other_model("LinearModel", 30_000, 6, 210),
-    *_other_model("Network", 3000, 30, 181),
-    *_other_model("DeepGP", 3000, 50, 50, copies=32),
-]
+    ],
+}
+CASES = [case for section in SECTIONS.values() for case in section]

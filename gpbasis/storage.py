@@ -25,7 +25,6 @@ from gpbasis.core.encoding import (
 from gpbasis.core.precision import Resident
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.observations import Obs
-from gpbasis.data.spread_rows import observed_points
 from gpbasis.inference.batch.fits import FailedFit, Fits
 from gpbasis.inference.error_bars import Laplace
 from gpbasis.kernels.base import Kernel
@@ -165,7 +164,7 @@ def _answers(obj: Any) -> list[Any]:
         return []
     answers = []
     for block in posterior._dataset.blocks:
-        seen = observed_points(block)
+        seen = block._observed_points()
         sites = block._map_rows(operator.itemgetter(seen[:: -(-len(seen) // 8)]))._sites()
         is_alone = len(posterior._dataset.blocks) == 1 and sites.kind != "set"
         stated = callable(block.noise) and is_alone

@@ -3,16 +3,32 @@ import functools
 import operator
 import tempfile
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
-from cases import DEEP_STEPS, Case, optimise
+from cases import DEEP_STEPS, DTYPE, FIT_STEPS, Case, optimise
 
 import gpbasis as gb
 from libraries import Call
 
 jax.config.update("jax_enable_x64", True)
+warnings.simplefilter("ignore", gb.ConvergenceWarning)
+
+
+# The jobs that can run both eagerly and under `jit`.
+BOTH_MODES = {
+    *("evidence", "fitc", "vfe", "gradients", "hessian", "fit_steps", "ridge_fit", "projection"),
+    *("condition", "predict", "covariance", "sample", "loo", "update", "point_by_point"),
+    *("sparse_predict", "series_fit", "spline_fit", "series_mean", "spline_mean", "transform"),
+}
+
+
+def _call(case: Case, function: Callable, *arguments: Any) -> Call:
+    function = jax.jit(function) if case.under_jit else function
+    return lambda: tuple(map(np.asarray, function(*arguments)))
 
 
 def _problem(case: Case) -> tuple[gb.GP, gb.Obs]:
@@ -27,32 +43,32 @@ def _problem(case: Case) -> tuple[gb.GP, gb.Obs]:
 
 
 def evidence(case: Case) -> Call:
-    return _evidence(*_problem(case))
+    return _evidence(case, *_problem(case))
 
 
 def fitc(case: Case) -> Call:
     model, data = _problem(case)
-    return _evidence(gb.FITC(model.kernel, case.inducing, mean=0.0), data)
+    return _evidence(case, gb.FITC(model.kernel, case.inducing, mean=0.0), data)
 
 
 def vfe(case: Case) -> Call:
     model, data = _problem(case)
-    return _evidence(gb.VFE(model.kernel, case.inducing, mean=0.0), data)
+    return _evidence(case, gb.VFE(model.kernel, case.inducing, mean=0.0), data)
 
 
 def gradients(case: Case) -> Call:
     x, y, slopes = case.with_gradients
     noise = gb.Positive(case.noise, name="noise")
     data = [gb.Obs(x, y, noise=noise), gb.Obs(x, slopes, op=gb.ops.grad, noise=noise)]
-    return _evidence(_problem(case)[0], data)
+    return _evidence(case, _problem(case)[0], data)
 
 
-def _evidence(model: gb.Model, data: gb.Obs | list[gb.Obs]) -> Call:
+def _evidence(case: Case, model: gb.Model, data: gb.Obs | list[gb.Obs]) -> Call:
     free, rest = jax.device_put(gb.partition(gb.initialize(model, data)))
     # Plain arrays go in and out, as they do for the JAX peers.
     (leaves, structure), (others, other_structure) = map(jax.tree.flatten, (free, rest))
 
-    @jax.jit
+    @(jax.jit if case.under_jit else lambda function: function)
     @jax.value_and_grad
     def value_and_gradient(leaves: list, others: list) -> jax.Array:
         halves = structure.unflatten(leaves), other_structure.unflatten(others)
@@ -84,33 +100,34 @@ def _posterior(case: Case) -> gb.Posterior:
 
 
 def condition(case: Case) -> Call:
-    model, data = _started(case)
-    return lambda: (model.condition(data).log_evidence,)
+    return _call(case, lambda model, data: (model.condition(data).log_evidence,), *_started(case))
 
 
 def covariance(case: Case) -> Call:
-    posterior = _posterior(case)
-    return lambda: (posterior.covariance(case.query_points)[0],)
+    call = _call(case, lambda p, x: (p.covariance(x),), _posterior(case), case.query_points)
+    return lambda: (call()[0][0],)
 
 
 def sample(case: Case) -> Call:
-    posterior, key = _posterior(case), jax.random.key(0)
-    return lambda: (posterior.sample(key, case.query_points, 100).shape,)
+    arguments = _posterior(case), jax.random.key(0), case.query_points
+    call = _call(case, lambda posterior, key, x: (posterior.sample(key, x, 100),), *arguments)
+    return lambda: (call()[0].shape,)
 
 
 def loo(case: Case) -> Call:
-    posterior = _posterior(case)
-    return lambda: (posterior.loo().log_prob(case.xy[1]),)
+    return _call(case, lambda p, y: (p.loo().log_prob(y),), _posterior(case), case.xy[1])
+
+
+def _marginals(posterior: gb.Posterior, x: Any) -> tuple:
+    prediction = posterior.predict(x)
+    return prediction.mean, prediction.var
 
 
 def update(case: Case) -> Call:
-    posterior, x = _posterior(case), case.query_points
+    def updated(posterior: gb.Posterior, x: Any) -> tuple:
+        return _marginals(posterior.update(gb.Obs(x, x[:, 0])), x)
 
-    def call() -> tuple:
-        prediction = posterior.update(gb.Obs(x, x[:, 0])).predict(x)
-        return prediction.mean, prediction.var
-
-    return call
+    return _call(case, updated, _posterior(case), case.query_points)
 
 
 def point_by_point(case: Case) -> Call:
@@ -139,9 +156,18 @@ def optimisation(case: Case) -> Call:
 
 
 def hessian(case: Case) -> Call:
-    fit = gb.fit(*_problem(case), progress=False)
+    call = _call(
+        case, lambda fit: (gb.laplace(fit).hessian,), gb.fit(*_started(case), progress=False)
+    )
     # The peer's parameters are not at this optimum, so only the sizes can agree.
-    return lambda: (gb.laplace(fit).hessian.shape,)
+    return lambda: (call()[0].shape,)
+
+
+def fit_steps(case: Case) -> Call:
+    def steps(model: gb.Model, data: gb.Obs) -> tuple:
+        return (gb.fit(model, data, steps=FIT_STEPS, progress=False).log_evidence,)
+
+    return _call(case, steps, *_started(case))
 
 
 def batch_evidence(case: Case) -> Call:
@@ -155,11 +181,7 @@ def batch_evidence(case: Case) -> Call:
     each = jax.tree.map(lambda leaf: np.stack([leaf] * case.members), free)
     arguments = jax.device_put((each, *case.stacked))
 
-    @jax.jit
-    def function(*stacked: tuple) -> tuple:
-        return jax.lax.map(
-            lambda own: jax.value_and_grad(of_member)(*own), stacked, batch_size=case.size
-        )
+    function = jax.jit(jax.vmap(jax.value_and_grad(of_member)))
 
     def call() -> tuple:
         values, gradients = function(*arguments)
@@ -184,23 +206,32 @@ def kernel_pca(case: Case) -> Call:
 
 def transform(case: Case) -> Call:
     analysis = gb.nested.kernel_pca(gb.kernels.RBF(1.0, 1.0), case.xy[0], case.size)
-    return lambda: (np.abs(analysis.transform(case.query_points)),)
+    return _call(case, lambda pca, x: (abs(pca.transform(x)),), analysis, case.query_points)
+
+
+def encode(case: Case) -> Call:
+    coder = gb.nested.autoencoder(case.xy[0], case.size, key=jax.random.key(0), steps=100)
+    return lambda: (coder.transform(case.query_points),)
 
 
 def deep_step(case: Case) -> Call:
     model, data = gb.initialize(gb.nested.DeepGP(2, case.size), gb.Obs(*case.xy))
-    warnings.simplefilter("ignore", gb.ConvergenceWarning)
     return lambda: (gb.fit(model, data, steps=DEEP_STEPS, progress=False).steps,)
 
 
 def ridge_fit(case: Case) -> Call:
     model = gb.LinearModel(gb.bases.Linear())
-    return lambda: (gb.fit(model, gb.Obs(*case.xy)).params["noise"].round(3),)
+    return _call(case, lambda *xy: (gb.fit(model, gb.Obs(*xy)).params["noise"].round(3),), *case.xy)
 
 
 def projection(case: Case) -> Call:
     basis, norms = gb.bases.Legendre(case.size - 1), np.sqrt(2 * np.arange(case.size) + 1)
-    return lambda: (gb.project(basis, np.exp(basis.quadrature(case.n)[0])).coef * norms,)
+
+    def coefficients(rate: Any) -> tuple:
+        nodes = basis.quadrature(case.n)[0].astype(rate.dtype)
+        return (gb.project(basis, rate**nodes).coef * norms,)
+
+    return _call(case, coefficients, np.array(np.e, DTYPE))
 
 
 def sparse_predict(case: Case) -> Call:
@@ -208,13 +239,7 @@ def sparse_predict(case: Case) -> Call:
 
 
 def predict(case: Case) -> Call:
-    posterior, queries = _posterior(case), case.query_points
-
-    def call() -> tuple:
-        prediction = posterior.predict(queries)
-        return prediction.mean, prediction.var
-
-    return call
+    return _call(case, _marginals, _posterior(case), case.query_points)
 
 
 def fit(x: np.ndarray, y: np.ndarray) -> Call:
@@ -223,30 +248,36 @@ def fit(x: np.ndarray, y: np.ndarray) -> Call:
     )
 
 
+def _series(case: Case) -> gb.bases.Basis:
+    return gb.bases.Legendre(case.size - 1, (0, 1))
+
+
+def _spline(case: Case) -> gb.bases.Basis:
+    return gb.bases.BSpline(np.linspace(0, 1, case.size - 2))
+
+
 def series_fit(case: Case) -> Call:
-    x, y = case.curve
-    norms = np.sqrt(2 * np.arange(case.size) + 1)
-    basis = gb.bases.Legendre(case.size - 1, (0, 1))
-    return lambda: (gb.least_squares(basis, gb.Obs(x, y)).coef * norms,)
+    basis, norms = _series(case), np.sqrt(2 * np.arange(case.size) + 1)
+    return _call(
+        case, lambda *xy: (gb.least_squares(basis, gb.Obs(*xy)).coef * norms,), *case.curve
+    )
 
 
 def spline_fit(case: Case) -> Call:
-    x, y = case.curve
-    knots = np.linspace(0, 1, case.size - 2)
-    return lambda: (gb.least_squares(gb.bases.BSpline(knots), gb.Obs(x, y)).coef,)
+    return _call(
+        case, lambda *xy: (gb.least_squares(_spline(case), gb.Obs(*xy)).coef,), *case.curve
+    )
 
 
 def series_mean(case: Case) -> Call:
-    x, y = case.curve
-    posterior = gb.least_squares(gb.bases.Legendre(case.size - 1, (0, 1)), gb.Obs(x, y))
-    return lambda: (posterior(x),)
+    posterior = gb.least_squares(_series(case), gb.Obs(*case.curve))
+    return _call(case, lambda posterior, x: (posterior(x),), posterior, case.curve[0])
 
 
 def spline_mean(case: Case) -> Call:
-    x, y = case.curve
-    posterior = gb.least_squares(gb.bases.BSpline(np.linspace(0, 1, case.size - 2)), gb.Obs(x, y))
-    queries = case.query_points[:, 0] if case.queries else x
-    return lambda: (posterior(queries),)
+    posterior = gb.least_squares(_spline(case), gb.Obs(*case.curve))
+    queries = case.query_points[:, 0] if case.queries else case.curve[0]
+    return _call(case, lambda posterior, x: (posterior(x),), posterior, queries)
 
 
 def held_out(splits: list) -> Call:

@@ -12,6 +12,7 @@ from gpbasis import plotting
 from gpbasis.bases import rules
 from gpbasis.bases.rules import Rule
 from gpbasis.core.arrays import as_count, as_real, in_one_precision
+from gpbasis.core.compiling import compiled
 from gpbasis.core.component import Component, replace
 from gpbasis.core.memory import require_memory
 from gpbasis.core.precision import boundary, namespace
@@ -19,6 +20,7 @@ from gpbasis.core.streams import Design
 from gpbasis.core.trees import map_parameters, resolve
 from gpbasis.data.points import as_site_array
 from gpbasis.data.scales import Scales
+from gpbasis.operators.accuracy import require_resolved
 from gpbasis.operators.algebra import LinearOperator
 from gpbasis.operators.integrals import map_integrals
 from gpbasis.operators.sites import Sites
@@ -49,6 +51,7 @@ class Basis(Component):
             f"A matrix of {rows:,} rows and {size:,} terms",
             "Take fewer rows at a time, or fewer terms.",
         )
+        check_quadrature(self, sites)
         return _matrix(sites.x, sites, self)
 
     def quadrature(self, n: int) -> tuple[Any, Any]:
@@ -182,9 +185,26 @@ def split_at_breaks(basis: Basis, sites: Sites) -> Sites:
 
 
 @boundary
-@jax.jit
+@compiled
 def _matrix(x: Array, sites: Sites, basis: Basis) -> Array:
     return dense_design(*resolve((basis, sites), x.dtype)).T
+
+
+def check_quadrature(basis: Basis, sites: Sites) -> None:
+    """Refuse boxes for which the operator's rule is too coarse to resolve the terms."""
+    # A coarser rule would fail on polynomials that the operator's own gets exactly.
+    require_resolved(basis, sites, lambda basis, box: _integrals(box.x, box, basis), 4 / 3)
+
+
+@boundary
+@compiled
+def _integrals(x: Array, sites: Sites, basis: Basis) -> Array:
+    """The terms' integrals, and beside them the size of what cancels in those."""
+    basis, sites = resolve((basis, sites), x.dtype)
+    terms = basis._terms
+    return split_at_breaks(basis, sites).measure(
+        lambda x: jnp.append(terms(x), 1e-3 * jnp.max(jnp.abs(terms(x))))
+    )
 
 
 def require_one_input(basis: Basis, inputs: int) -> None:

@@ -143,7 +143,7 @@ class _Orthonormal(_Family):
 
     def _gauss(self, n: int) -> tuple[np.ndarray, np.ndarray]:
         alpha, beta = self._jacobi(np.arange(float(n)))
-        return rules.gauss(alpha, beta[:-1])
+        return rules.gauss(tuple(alpha.tolist()), tuple(beta[:-1].tolist()))
 
     def _recurrence(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         alpha, beta = self._jacobi(np.arange(self.degree + 1.0))

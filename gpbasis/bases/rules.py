@@ -26,7 +26,8 @@ class Rule(NamedTuple):
         )
 
 
-def gauss(diagonal: np.ndarray, couplings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+@functools.lru_cache(maxsize=64)
+def gauss(diagonal: tuple, couplings: tuple) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and log weights for the density whose Jacobi matrix this is (Golub and Welsch, 1969).
 
     A weight is 1 / Σₖ φₖ(node)². That keeps its relative accuracy in the far tails, where

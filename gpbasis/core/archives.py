@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import uuid
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +35,8 @@ def write(path: Any, content: Any, arrays: dict[str, Any]) -> None:
 def read(path: Any) -> tuple[Any, dict[str, np.ndarray]]:
     with Path(path).expanduser().open("rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                # NumPy alone stops short of a checksum if a damaged header shrinks an array.
-                if archive.zip is None or archive.zip.testzip() is not None:
-                    raise ValueError("a checksum is wrong")
-                arrays = dict(archive)
+            with zipfile.ZipFile(file) as archive:
+                arrays = {n.removesuffix(".npy"): _array(archive, n) for n in archive.namelist()}
             manifest = json.loads(arrays.pop("manifest").tobytes())
             format, version, content = (manifest[key] for key in ("format", "version", "content"))
         # Damage surfaces as almost any exception, from zipfile, NumPy or json.
@@ -54,3 +52,12 @@ def read(path: Any) -> tuple[Any, dict[str, np.ndarray]]:
             f"(version {VERSION}). Upgrade gpbasis."
         )
     return content, arrays
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(name) as member:
+        array = np.lib.format.read_array(member, allow_pickle=False)
+        # The checksum is verified at the member's end, which a damaged header can stop short of.
+        if member.read(1):
+            raise ValueError(f"{name} is longer than its header says")
+    return array

@@ -66,6 +66,13 @@ def as_finite(values: Any, name: str) -> Any:
     return array
 
 
+def check_finite(rows: Any, observed: Any, name: str, advice: str = "") -> None:
+    if is_traced(rows) or (finite := np.isfinite(rows)).all():
+        return
+    if (bad := ~finite & observed).any():
+        raise ValueError(f"{name} is NaN or infinite in {name_rows(bad)}.{advice}")
+
+
 def as_count(value: Any, name: str, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be a whole number, but is {value!r}.")

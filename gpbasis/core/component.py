@@ -1,12 +1,14 @@
 """The base of gpbasis's pytrees, and how they carry what is not an array through `jax.jit`."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
+
+from gpbasis.core.captured import Identity, captured_state
 
 T = TypeVar("T")
 
@@ -29,11 +31,11 @@ class Component(Module):
 
 def describe(value: Any) -> str:
     """A one-line text for a field: a few numbers in full, more by their shape."""
-    if not isinstance(value, np.ndarray | np.generic):
+    if not eqx.is_array(value) or isinstance(value, jax.core.Tracer):
         return repr(value)
     if value.size > 32 or value.ndim > 1:
         return f"array{value.shape}"
-    numbers = ", ".join(f"{number:.5g}" for number in np.ravel(value))
+    numbers = ", ".join(f"{number:.5g}" for number in np.asarray(value).ravel())
     return f"[{numbers}]" if value.ndim else numbers
 
 
@@ -42,6 +44,17 @@ def replace(module: T, **fields: Any) -> T:
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), **fields)
     return copy
+
+
+def stack(trees: Sequence[Any]) -> Any:
+    """Trees of one structure as one, whose arrays have a new leading axis."""
+    structure = jax.tree.structure(trees[0])
+    columns = zip(*map(jax.tree.leaves, trees), strict=True)
+    return structure.unflatten(map(np.stack, columns))
+
+
+def take(stacked: Any, index: Any) -> Any:
+    return jax.tree.map(lambda array: array[index], stacked)
 
 
 @jax.tree_util.register_static
@@ -65,17 +78,21 @@ class _StaticObject:
 
     def __init__(self, held: Any) -> None:
         self.held = held
-
-    def _key(self) -> Any:
-        return self.held if type(self.held).__hash__ else id(self.held)
+        try:
+            hash(held)
+        except TypeError:
+            held = Identity(held)
+        # Compiled code is reused for an equal key, so a global that has changed must change it.
+        self._key = held, captured_state(self.held)
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, _StaticObject):
-            return self._key() == other._key()
-        return self.held == other
+        return self._key == other._key if isinstance(other, _StaticObject) else self.held == other
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(self._key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _StaticObject, (self.held,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.held(*args, **kwargs)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gpbasis.core.arrays import as_finite
-from gpbasis.core.linalg import factorize
+from gpbasis.core.jitter import factorize
 from gpbasis.core.parameters import Parameter, shape_of
 from gpbasis.core.precision import is_traced
 from gpbasis.core.tiled import Tiled

@@ -1,6 +1,7 @@
 """Objects as JSON and arrays, and back. Decoding imports nothing and calls no constructor."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -30,6 +31,7 @@ def name_of(cls: type) -> str:
     return f"{cls.__module__.split('.')[1]}.{cls.__name__}" if is_ours(cls) else cls.__name__
 
 
+@functools.cache
 def built_in_classes() -> dict[str, type]:
     found = (*_subclasses(Component), *_subclasses(Resident), *STORABLE)
     return {name_of(cls): cls for cls in found if is_ours(cls)}
@@ -81,7 +83,8 @@ class Encoder:
         if is_traced(array):
             raise TypeError("save needs concrete values: call it outside jit, grad and vmap.")
         if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
-            return {"key": self._array(jax.random.key_data(array))}
+            kind = str(jax.random.key_impl(array))
+            return {"key": self._array(jax.random.key_data(array)), "generator": kind}
         return self._plain_array(array)
 
     def forget_arrays(self) -> None:
@@ -128,8 +131,8 @@ class Decoder:
                 return self._arrays[name]
             case {"scalar": name}:
                 return self._arrays[name][()]
-            case {"key": inner}:
-                return jax.random.wrap_key_data(self(inner))
+            case {"key": inner, "generator": kind}:
+                return jax.random.wrap_key_data(self(inner), impl=kind)
             case {"dtype": "float32" | "float64" as name}:
                 return np.dtype(name)
             case {"list": items}:

@@ -11,7 +11,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from gpbasis.core import lapack
-from gpbasis.core.linalg import exact_products, factorize, inverse, solve
+from gpbasis.core.component import moving_leaves
+from gpbasis.core.grouping import in_groups
+from gpbasis.core.jitter import factorize
+from gpbasis.core.lapack import inverse, solve
+from gpbasis.core.precision import exact_products
 from gpbasis.core.streams import Chunk, Design, Stream
 from gpbasis.core.tiled import Tiled
 from gpbasis.core.weights import Prior, Weights, solve_weights
@@ -69,32 +73,48 @@ def log_density(
     The other rows must be decoupled in K and 0 in r. With α = K⁻¹(r − Hw) at the best w, and
     UUᵀ = K⁻¹H Cov(w) HᵀK⁻¹, the differential in K is ½ ⟨ααᵀ + UUᵀ − K⁻¹, dK⟩.
     """
-    return _whiten(factorize(covariance)[0], residual, observed, trend).log_density
+
+    def value(problem: Any) -> Array:
+        return _whiten(factorize(problem[0])[0], *problem[1:]).log_density
+
+    return in_groups(value, (covariance, residual, observed, trend), len(residual) ** 2)
 
 
 @log_density.def_jvp
 def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    changes, rebuild = moving_leaves(tangents, tangents)
+
+    def with_gradient(primals: Any) -> tuple[list[Array], Array]:
+        zeros = [jnp.zeros(change.shape, change.dtype) for change in changes]
+        return jax.grad(lambda c: _differential(primals, rebuild(c)), has_aux=True)(zeros)
+
+    with exact_products():
+        gradient, value = in_groups(with_gradient, primals, len(primals[1]) ** 2)
+        return value, sum(map(jnp.vdot, gradient, changes), 0 * value)
+
+
+def _differential(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The change of the log density, which is linear in `tangents`, and its value."""
     covariance, residual, observed, trend = primals
     covariance_change, residual_change, _, trend_change = tangents
-    with exact_products():
-        factor, jitter = factorize(covariance)
-        value, whitened, features, weights = _whiten(factor, residual, observed, trend)
-        alpha = solve(factor, whitened, transpose=True)
-        low_rank, change = alpha[:, None], jnp.zeros_like(value)
-        if residual_change is not None:
-            change -= alpha @ residual_change
-        if weights is not None and features is not None:
-            spread = solve(factor, features @ weights.root, transpose=True)
-            low_rank = jnp.c_[alpha, spread]
-            if trend_change.features is not None:
-                slope = jnp.outer(alpha, weights.mean) - spread @ weights.root.T
-                change += jnp.vdot(slope, trend_change.features)
-        if jax.tree.leaves(covariance_change):
-            precision = inverse(factor, after=value + low_rank[0, 0] + low_rank[0, -1])
-            change += _covariance_term(
-                covariance, covariance_change, jitter, precision, low_rank, observed
-            )
-        return value, change
+    factor, jitter = factorize(covariance)
+    value, whitened, features, weights = _whiten(factor, residual, observed, trend)
+    alpha = solve(factor, whitened, transpose=True)
+    low_rank, change = alpha[:, None], jnp.zeros_like(value)
+    if residual_change is not None:
+        change -= alpha @ residual_change
+    if weights is not None and features is not None:
+        spread = solve(factor, features @ weights.root, transpose=True)
+        low_rank = jnp.c_[alpha, spread]
+        if trend_change.features is not None:
+            slope = jnp.outer(alpha, weights.mean) - spread @ weights.root.T
+            change += jnp.vdot(slope, trend_change.features)
+    if jax.tree.leaves(covariance_change):
+        precision = inverse(factor, after=value + low_rank[0, 0] + low_rank[0, -1])
+        change += _covariance_term(
+            covariance, covariance_change, jitter, precision, low_rank, observed
+        )
+    return change, value
 
 
 def _covariance_term(

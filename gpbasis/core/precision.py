@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from gpbasis.core.compiling import is_transformed
 from gpbasis.core.component import Module
 from gpbasis.core.memory import shed_compiled_code
 
@@ -17,6 +18,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
+
+# JAX traces a derivative rule on demand, which can be after the boundary has been left.
+exact_products = functools.partial(jax.default_matmul_precision, "highest")
 
 # A call that is quicker than this has compiled nothing of any size.
 _SECONDS_TO_COMPILE = 0.25
@@ -40,7 +44,7 @@ class Resident(Module):
 
 
 def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+    return is_transformed() and any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def namespace(*trees: Any) -> Any:
@@ -54,16 +58,17 @@ def x64_enabled() -> bool:
 
 def precision_of(*arrays: Any) -> np.dtype:
     """float32 if no array holds more than that, else float64."""
-    return FLOAT32 if all(np.finfo(array.dtype).bits == 32 for array in arrays) else FLOAT64
+    return FLOAT32 if all(array.dtype.char in "fF" for array in arrays) else FLOAT64
 
 
 def to_host(tree: T) -> T:
     """Turn concrete JAX arrays into NumPy's, which keep float64 whatever the flag says."""
 
     def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array) or isinstance(leaf, Tracer):
+        if isinstance(leaf, np.ndarray | np.generic | Tracer) or not isinstance(leaf, jax.Array):
             return leaf
-        return leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else np.array(leaf)[()]
+        # A random key's type is none of NumPy's.
+        return np.asarray(leaf).copy()[()] if isinstance(leaf.dtype, np.dtype) else leaf
 
     return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Resident))
 
@@ -82,7 +87,7 @@ def boundary(function: Callable[P, T]) -> Callable[P, T]:
     def in_precision(*args: P.args, **kwargs: P.kwargs) -> T:
         subject: Any = args[0]
         if subject.dtype == FLOAT32:
-            with jax.default_matmul_precision("highest"):
+            with exact_products():
                 return to_host(function(*args, **kwargs))
         if x64_enabled():
             return to_host(function(*args, **kwargs))

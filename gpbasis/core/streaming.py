@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gpbasis.core.precision import is_traced
+from gpbasis.core.precision import is_traced, to_host
 
 T = TypeVar("T")
 
@@ -55,21 +55,27 @@ def map_chunks(function: Callable[[R], T], rows: R, width: int) -> T:
     return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[:count], parts)
 
 
-def call_in_batches(compiled: Callable[[R], T], rows: R) -> T:
-    """Call a row-wise function on batches whose size is a power of two, so few sizes compile."""
+def call_in_batches(function: Callable[[R], T], rows: R) -> T:
+    """Call a row-wise function on batches whose size is a power of two, so few sizes compile.
+
+    Concrete results come back as NumPy arrays.
+    """
     count = len(rows)
-    if count and not is_traced(rows):
-        # Beyond a few thousand rows, padding wastes at most an eighth of the work.
-        bits = (count - 1).bit_length()
-        size = 1 << min(bits, max(11, bits - 4), 18)
+    if not count or is_traced(rows):
+        return to_host(function(rows))
+    # Beyond a few thousand rows, padding wastes at most an eighth of the work.
+    bits = (count - 1).bit_length()
+    size = 1 << min(bits, max(11, bits - 4), 18)
+    if size == count:
+        return to_host(function(rows))
 
-        def batch(first: int) -> T:
-            return compiled(_padded(rows.map_rows(lambda a: a[first : first + size]), size, np))
+    def batch(first: int) -> T:
+        return function(_padded(rows.map_rows(lambda a: a[first : first + size]), size, np))
 
-        if not is_traced(head := batch(0)):
-            others = map(batch, range(size, count, size))
-            return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], head, *others)
-    return compiled(rows)
+    if is_traced(head := batch(0)):
+        return function(rows)
+    others = map(batch, range(size, count, size))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], head, *others)
 
 
 def map_leading(function: Callable[..., T], *arrays: Any) -> T:

@@ -155,6 +155,12 @@ def partition(tree: T) -> tuple[T, T]:
     return eqx.partition(tree, _what_trains(tree, bare_arrays_train=True))
 
 
+def trains(tree: Any) -> bool:
+    """Whether a fit would change anything in the tree."""
+    is_free = any(isinstance(parameter, Free) for _, parameter in parameters_of(tree))
+    return is_free or any(jax.tree.leaves(_what_trains(tree, bare_arrays_train=False)))
+
+
 def with_raw_values(tree: T, raw: Any) -> T:
     """The tree with everything that trains taken in turn from the vector `raw`."""
     trainable, rest = partition(tree)

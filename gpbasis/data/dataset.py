@@ -125,6 +125,30 @@ class Dataset(Component):
         most = [min(b.exact_rows, size) for b, size in zip(self.blocks, self._sizes(), strict=True)]
         return [sum(most[i] for i in group) for group in self._groups()]
 
+    def check_seconds(self, queries: Any, columns: Iterable[int]) -> None:
+        """Refuse numbers that stand in for dates, in queries or data, but cannot be seconds."""
+        block = self.blocks[0]
+        if is_traced(queries, block) or not len(queries) or block._sites().kind != "point":
+            return
+        for column in columns:
+            own, asked = block._observed_rows()._sites().x[:, column], queries[:, column]
+            small, large = sorted(np.abs(a).max() for a in (own, asked))
+            if large > 1e3 * small and np.abs(asked - own.mean()).min() > 2 * np.ptp(own) > 0:
+                raise ValueError(
+                    f"Column {column} of x has dates in only one of the data and the query. A date "
+                    f"counts as seconds since 1970, which compares {own[0]:g} with {asked[0]:g}."
+                )
+
+    def block(self, index: int) -> Self:
+        """One block, as data of its own."""
+        return replace(self, **{n: (getattr(self, n)[index],) for n in ("blocks", "used", "kept")})
+
+    def in_order(self, labels: Labels) -> Self:
+        """The data with their named columns in this order."""
+        if labels.order_in(self.x_labels) is None:
+            return self
+        return replace(self, blocks=tuple(b._in_order(labels, Labels()) for b in self.blocks))
+
     def without_constant_outputs(self, sample: "Dataset") -> Self:
         """Leave out outputs that never vary in `sample`, if another does. Their evidence has no
         maximum, and would drag the parameters that all outputs share."""

@@ -1,5 +1,6 @@
 """The names and dates that came with a user's table."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +44,7 @@ class Labels(NamedTuple):
         if len(self.names) < 2 or not other.names or self.names == other.names:
             return None
         if sorted(self.names) != sorted(other.names):
-            raise ValueError(f"The blocks have different columns: {self.names} and {other.names}.")
+            raise ValueError(f"Expected the columns {self.names}, but got {other.names}.")
         return np.array([other.names.index(name) for name in self.names])
 
     def position(self, column: Any) -> int:
@@ -54,3 +55,14 @@ class Labels(NamedTuple):
 
     def name(self, column: int, otherwise: str) -> str:
         return self.names[column] if column < len(self.names) else otherwise
+
+
+def check_row_order(**columns: Any) -> None:
+    """Refuse pandas objects that label the same rows in different orders."""
+    indexes = {name: column.index for name, column in columns.items() if hasattr(column, "iloc")}
+    for (name, index), (other_name, other) in itertools.pairwise(indexes.items()):
+        if len(index) == len(other) and not index.equals(other) and index.isin(other).all():
+            raise ValueError(
+                f"{name} and {other_name} have the same row labels in different orders. Sort them "
+                "alike, or pair them by position with .to_numpy()."
+            )

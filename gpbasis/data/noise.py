@@ -11,9 +11,9 @@ from jaxtyping import Array, Bool, Float
 
 from gpbasis.core.arrays import as_real, name_rows
 from gpbasis.core.component import Component, replace
-from gpbasis.core.parameters import Hyperparameter, Parameter, as_positive, is_unset, start
+from gpbasis.core.parameters import Free, Hyperparameter, Parameter, as_positive, is_unset, start
 from gpbasis.core.precision import is_traced
-from gpbasis.core.trees import adopt, map_parameters, resolve
+from gpbasis.core.trees import adopt, map_parameters, resolve, trains
 from gpbasis.data.points import with_shape
 
 
@@ -81,6 +81,17 @@ def check_noise(noise: Any, observed: np.ndarray) -> None:
 
 def is_per_row(noise: Any, shape: tuple[int, ...]) -> bool:
     return any(level.ndim == len(shape) and len(level) > 1 for level in _levels(noise))
+
+
+def scales_as_one(noise: Any, shape: tuple[int, ...], components: tuple[int, ...]) -> bool:
+    """Whether a fit can change each output's noise only by one factor for all its entries."""
+    if isinstance(noise, Noise) and trains(noise):
+        has_floor = not known_to_be_zero(noise.floor, shape).all()
+        return not (has_floor or trains(noise.sd)) and scales_as_one(noise.scale, shape, components)
+    if not isinstance(noise, Free):
+        return not trains(noise)
+    sizes = (1,) * (len(shape) - noise.raw.ndim) + noise.raw.shape
+    return sizes[0] == 1 == math.prod(sizes[len(shape) - len(components) :])
 
 
 def map_noise_rows(function: Callable[[Any], Any], noise: Any, shape: tuple[int, ...]) -> Any:

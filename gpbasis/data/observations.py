@@ -1,6 +1,7 @@
 """`Obs`: what was measured, where, and how well."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,16 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gpbasis.core.arrays import as_real, as_real_or_complex, name_rows
+from gpbasis.core.arrays import as_real, as_real_or_complex, check_finite
 from gpbasis.core.component import Component, replace
 from gpbasis.core.parameters import Free
 from gpbasis.core.precision import is_traced, namespace, precision_of
 from gpbasis.core.trees import is_parameter, parameters_of, same
-from gpbasis.data.labels import Labels
+from gpbasis.data.labels import Labels, check_row_order
 from gpbasis.data.noise import as_noise, check_noise, is_per_row, known_to_be_zero, map_noise_rows
 from gpbasis.data.points import as_optional_operator, as_site_array
 from gpbasis.operators.algebra import LinearOperator
 from gpbasis.operators.sites import Sites, map_per_row, per_row_values
+
+_ADVICE = " Pass mask=, True where observed, to leave such entries out."
 
 
 class Obs(Component):
@@ -61,6 +64,7 @@ class Obs(Component):
     ) -> None:
         points, given = as_real(x, "x"), as_real_or_complex(y, "y")
         _check_rows(points.shape, given.shape)
+        check_row_order(x=x, y=y, noise=noise, mask=mask)
         self.op, self.dtype = as_optional_operator(op), precision_of(points, given)
         self.x_labels = Labels.of(x) if self.op is None or self.op.site == "point" else Labels()
         self.y_labels = Labels.of(y) if self.op is None else Labels()
@@ -72,12 +76,12 @@ class Obs(Component):
         self.exact_rows = self._count_exact(self.noise)
         if not is_traced(self.mask):
             seen = self.mask if len(shape) == 1 else self.mask.reshape(shape[0], -1).any(axis=1)
-            _check_finite(self.y, self.mask, "y")
+            check_finite(self.y, self.mask, "y", _ADVICE)
             for values, name in [
                 (points, "x"),
                 *((v, "A weight") for v in per_row_values(self.op)),
             ]:
-                _check_finite(values, seen.reshape(-1, *[1] * (values.ndim - 1)), name)
+                check_finite(values, seen.reshape(-1, *[1] * (values.ndim - 1)), name, _ADVICE)
             check_noise(self.noise, self.mask)
 
     @property
@@ -155,6 +159,14 @@ class Obs(Component):
         noise = map_noise_rows(function, self.noise, self.y.shape)
         return replace(self, x=x, y=y, mask=mask, noise=noise, op=map_per_row(function, self.op))
 
+    def _observed_points(self) -> np.ndarray:
+        """The rows of x at which anything was observed, or the first if there are none."""
+        rows = np.flatnonzero(self.mask.reshape(len(self.y), -1).any(axis=1))
+        return rows if len(rows) else np.zeros(1, int)
+
+    def _observed_rows(self) -> Self:
+        return self._map_rows(operator.itemgetter(self._observed_points()))
+
     def _with_parameters_of(self, other: "Obs") -> Self:
         """These rows, with the noise and operator that were fitted to other rows like them."""
         noise = other.noise
@@ -213,13 +225,3 @@ def _observed(mask: Any, x: Any, y: Any, shape: tuple[int, ...]) -> Any:
         raise ValueError("mask must be True where observed and False elsewhere, not row numbers.")
     mask = mask if mask.shape == shape else mask.reshape(by_row)
     return namespace(mask).logical_and(mask != 0, observed)
-
-
-def _check_finite(values: Any, observed: Any, name: str) -> None:
-    if is_traced(values) or (finite := np.isfinite(values)).all():
-        return
-    if (bad := ~finite & observed).any():
-        raise ValueError(
-            f"{name} is NaN or infinite in {name_rows(bad)}. Pass mask=, True where observed, "
-            "to leave such entries out."
-        )

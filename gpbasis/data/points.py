@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gpbasis.core.arrays import as_real, name_rows
-from gpbasis.core.precision import is_traced
+from gpbasis.core.arrays import as_real, check_finite
+from gpbasis.core.component import replace
 from gpbasis.operators.algebra import Function, LinearOperator, as_operator
 from gpbasis.operators.derivatives import Identity
 from gpbasis.operators.sites import Sites, per_row_values
+
+# Copying this is several times faster than equinox's constructor, which a single query would feel.
+_VALUES = Sites(None)
 
 
 def as_optional_operator(op: Any) -> LinearOperator | None:
@@ -51,10 +54,10 @@ def as_queries(x: Any, op: Any, inputs: int, dtype: np.dtype) -> tuple[Sites, bo
         raise ValueError(
             f"x has shape {given.shape}, but the model has {inputs} input{'s' * (inputs > 1)}."
         )
-    for values, name in [(array, "x"), *((v, "A weight") for v in per_row_values(op))]:
-        if not is_traced(values) and not (finite := np.isfinite(values)).all():
-            raise ValueError(f"{name} is NaN or infinite in {name_rows(~finite)}.")
-    return Sites(array, op), single
+    check_finite(array, True, "x")
+    for values in per_row_values(op):
+        check_finite(values, True, "A weight")
+    return (replace(_VALUES, x=array) if op is None else Sites(array, op)), single
 
 
 @contextlib.contextmanager

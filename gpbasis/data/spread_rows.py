@@ -48,7 +48,7 @@ class SpreadRows(NamedTuple):
     def sample(self) -> Dataset:
         """The same data in every process, however the rows are spread: all of them if they are few,
         and else random ones with the range of x and the average of y of the whole."""
-        seen = [observed_points(block) for block in self.dataset.blocks]
+        seen = [block._observed_points() for block in self.dataset.blocks]
         total = self.gather(sum(map(len, seen))).sum()
         if total <= SAMPLE_SIZE and not self.is_shared:
             return self.dataset
@@ -67,9 +67,9 @@ class SpreadRows(NamedTuple):
         ends = np.cumsum(self.gather(len(seen)))
         first = ends[jax.process_index() if self.is_shared else 0] - len(seen)
         count = min(ends[-1], max(256, round(share * ends[-1])))
-        points = block.x.reshape(len(block.x), -1)[seen]
-        signed = np.c_[points, -points]
-        lows, places = self.gather(signed.min(axis=0)), self.gather(first + signed.argmin(axis=0))
+        points = block.x.reshape(len(block.x), -1)
+        lows, places = _extremes(points if len(seen) == len(points) else points[seen])
+        lows, places = self.gather(lows), self.gather(first + places)
         extremes = np.take_along_axis(places, lows.argmin(axis=0)[None], axis=0)
         ranks = np.union1d(
             np.random.default_rng(0).choice(ends[-1], count, replace=False), extremes
@@ -82,10 +82,12 @@ class SpreadRows(NamedTuple):
         return block._with_noise(block.noise)
 
 
-def observed_points(block: Obs) -> np.ndarray:
-    """The rows of x at which anything was observed, or the first if there are none."""
-    rows = np.flatnonzero(block.mask.reshape(len(block.y), -1).any(axis=1))
-    return rows if len(rows) else np.zeros(1, int)
+def _extremes(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's least value and then its negated greatest, and the first rows with them."""
+    low, high = points.min(axis=0), points.max(axis=0)
+    # An argmin down the columns would copy them, and take several times as long.
+    rows = [(points == end).argmax(axis=0) for end in (low, high)]
+    return np.r_[low, -high], np.concatenate(rows)
 
 
 def _totals(blocks: Any) -> tuple[Any, Any]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
+from gpbasis.core.compiling import compiled
 from gpbasis.inference.lbfgs import LBFGS
 
 # The loss is in nats and the coordinates have no units, so absolute tolerances suit any data.
@@ -68,7 +69,7 @@ class Descent(NamedTuple):
         )
 
 
-@functools.partial(jax.jit, static_argnames="optimizer")
+@functools.partial(compiled, static_argnums=3)
 def advance(objective: Callable[..., Array], state: Descent, until: Any, optimizer: Any) -> Descent:
     """Step until the descent has finished or has taken `until` steps in all."""
     # Only the default optimiser backs away from a failure, and only its stalling proves a minimum.
@@ -103,7 +104,7 @@ def advance(objective: Callable[..., Array], state: Descent, until: Any, optimiz
             state.z,
             value=loss,
             grad=gradient,
-            value_fn=lambda z: objective(z, key),
+            value_fn=lambda z: objective(z.astype(state.z.dtype), key),
         )
         return Descent(
             z=jnp.asarray(optax.apply_updates(state.z, updates)),

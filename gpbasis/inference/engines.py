@@ -14,7 +14,7 @@ from gpbasis.core.component import replace
 from gpbasis.core.precision import to_host
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.observations import Obs
-from gpbasis.data.spread_rows import SpreadRows, observed_points
+from gpbasis.data.spread_rows import SpreadRows
 from gpbasis.inference.descent import Descent, advance
 from gpbasis.inference.objective import Objective
 from gpbasis.inference.search import solve_at
@@ -58,12 +58,14 @@ class SplitRows(OneDevice):
 
     def solve(self, z: Any) -> tuple[Array, Solution]:
         # Each process goes on with a copy of its own.
-        found = on_shards(solve_at, self._mesh, self._specs, (), self._objective, z)
+        with jax.set_mesh(self._mesh):
+            found = on_shards(solve_at, self._mesh, self._specs, (), self._objective, z)
         return jax.device_put(jax.device_get(found))
 
     def advance(self, descent: Descent, until: Any, optimizer: Any) -> Descent:
         arguments = self._mesh, self._specs, (optimizer,), self._objective, descent, until
-        return to_host(on_shards(_advance_together, *arguments))
+        with jax.set_mesh(self._mesh):
+            return to_host(on_shards(_advance_together, *arguments))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -108,14 +110,14 @@ def _own_rows(rows: SpreadRows, mesh: Mesh) -> tuple[Dataset, list[Any]]:
     processes, per_row = [device.process_index for device in mesh.devices.flat], []
 
     def share(block: Obs, used: Any) -> tuple[Obs, Any]:
-        seen = observed_points(block)
+        seen = block._observed_points()
         if rows.is_shared:
             each = int(rows.gather(-(-len(seen) // local)).max())
         else:
             each = -(-len(seen) // mesh.size)
             seen = seen[processes.index(jax.process_index()) * each :][: local * each]
         # Spare places repeat a real point, at which the model is sure to be defined.
-        index = np.append(seen, np.full(local * each - len(seen), observed_points(block)[0]))
+        index = np.append(seen, np.full(local * each - len(seen), block._observed_points()[0]))
         is_real = np.arange(len(index)) < len(seen)
         used = np.reshape(used, (len(block.y), block._width, -1))[index] & is_real[:, None, None]
         block = block._map_rows(lambda array: array[index])

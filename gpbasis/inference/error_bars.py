@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 from gpbasis import plotting
 from gpbasis.core.arrays import as_count
+from gpbasis.core.compiling import compiled
 from gpbasis.core.parameters import Free
 from gpbasis.core.precision import boundary, is_traced, namespace, to_host
 from gpbasis.core.storable import storable
@@ -242,7 +243,7 @@ def _shifted(problem: Problem, shift: Any) -> Problem:
     return with_raw_values(problem, namespace(origin).concatenate(origin) + shift)
 
 
-_compiled_curvature = jax.jit(curvature)
+_compiled_curvature = compiled(curvature)
 
 
 @boundary

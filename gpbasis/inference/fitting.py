@@ -1,5 +1,6 @@
 """`fit`: from a model and data to fitted parameters and a posterior."""
 
+import contextlib
 import time
 import warnings
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
 
-from gpbasis.core.component import replace
+from gpbasis.core.component import replace, take
 from gpbasis.core.precision import boundary, is_traced, to_host
 from gpbasis.core.trees import keep_originals, tie
 from gpbasis.data.dataset import Data, Dataset
@@ -21,7 +22,9 @@ from gpbasis.inference.engines import OneDevice, SplitRows, as_line
 from gpbasis.inference.objective import Objective
 from gpbasis.inference.result import ConvergenceWarning, Fit
 from gpbasis.inference.search import Settings, begin, solve_at, warmed_up, worth_descending
+from gpbasis.inference.second_start import MARGIN, second_problem
 from gpbasis.models.base import Model, Problem, lengths_for, prepare, verified_posterior
+from gpbasis.models.condensed import condensed
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 _SECONDS_BEFORE_PROGRESS = 3.0
@@ -63,7 +66,15 @@ def fit(
     if mesh is not None:
         _require_splittable(model, dataset, mesh)
     result = fit_prepared(dataset, model, settings, progress, mesh)
-    if not is_traced(result) and not result.converged:
+    if is_traced(result):
+        return result
+    # Processes that hold different rows could judge their fit differently.
+    is_alone = mesh is None or not mesh.is_multi_process
+    if is_alone and (other := second_problem(model, dataset, result.log_evidence, settings)):
+        with contextlib.suppress(ValueError):
+            second = fit_prepared(other[1], other[0], settings, progress, mesh)
+            result = second if second.history[-1] < result.history[-1] - MARGIN else result
+    if not result.converged:
         ran_out = result.steps == settings.steps
         advice = "Allow more steps=" if ran_out else "Try other starting values"
         warnings.warn(
@@ -105,8 +116,7 @@ def fit_prepared(
     ((model, sample),) = warmed_up([(model, sample)], fit_pilots)
 
     ranks, sample = model._rival_ranks, padded(sample, lengths_for(model, sample))
-    options = settings.key, settings.optimizer, settings.restarts, settings.capacity
-    objective, descents = to_host(begin(model, sample, count, *options))
+    objective, descents = to_host(begin(model, sample, count, settings))
     model, sample = tie(keep_originals((objective.model, objective.dataset), (model, sample)))
     lengths = lengths_for(model, dataset)
     whole = padded(dataset.with_parameters_of(sample), lengths)
@@ -115,21 +125,30 @@ def fit_prepared(
 
     if is_traced(objective, descents):
         best = _search_traced(replace(objective, dataset=searched), descents, ranks, settings)
-        status = best.converged, best.step, best.history[: settings.steps]
         _, solution = solve_at(objective, best.best.z)
+        status = best.converged & solution.is_sound, best.step, best.history[: settings.steps]
     else:
 
-        def engine_for(dataset: Dataset) -> OneDevice:
-            own = replace(objective, dataset=dataset)
+        def engine_for(model: Model, dataset: Dataset) -> OneDevice:
+            own = replace(objective, model=model, dataset=dataset)
             return OneDevice(own) if mesh is None else SplitRows(own, mesh, rows.is_shared)
 
-        engine = engine_for(searched)
-        best = _search(engine, objective, descents, ranks, settings, progress)
+        problem = condensed(model, searched) if mesh is None else (model, searched)
+        engine = engine_for(*problem)
+        best = _search(engine, descents, ranks, settings, progress)
         status = bool(best.converged), int(best.step), best.history[: best.step]
-        _, solution = (engine if searched is whole else engine_for(whole)).solve(best.best.z)
+        engine = engine if problem[1] is whole else engine_for(model, whole)
+        _, solution = engine.solve(best.best.z)
+        if settings.steps and not np.isfinite(best.best.loss):
+            # If the evidence itself is at fault, the solution can say why.
+            solution.verify(whole)
+            raise ValueError(
+                f"The gradient for {model!r} is not finite. A kernel of your own needs a gradient "
+                "where x = x2, which the square root of a distance lacks: take the root of "
+                "jnp.maximum(r2, 1e-30)."
+            )
     model, whole = objective.at(best.best.z)
-    posterior = verified_posterior(model, dataset.with_parameters_of(whole), solution, lengths)
-    return Fit(posterior, *status)
+    return Fit(verified_posterior(model, dataset, whole, solution, lengths), *status)
 
 
 def _search_traced(
@@ -138,38 +157,20 @@ def _search_traced(
     guessed = descents.z[: len(descents.z) - settings.restarts]
     losses = jax.lax.map(lambda z: solve_at(objective, z)[0], guessed)
     chosen = worth_descending(losses, ranks, settings.restarts)
-    starts = _member(jax.tree.map(jnp.asarray, descents), chosen)
+    starts = take(jax.tree.map(jnp.asarray, descents), chosen)
     ends = jax.lax.map(lambda s: advance(objective, s, settings.steps, settings.optimizer), starts)
-    return _member(ends, jnp.argmin(ends.best.loss))
+    return take(ends, jnp.argmin(ends.best.loss))
 
 
 def _search(
-    engine: OneDevice,
-    objective: Objective,
-    descents: Descent,
-    ranks: int,
-    settings: Settings,
-    progress: bool | None,
+    engine: OneDevice, descents: Descent, ranks: int, settings: Settings, progress: bool | None
 ) -> Descent:
     """`_search_traced` in Python, which can report progress and raise."""
     guessed = descents.z[: len(descents.z) - settings.restarts]
     losses = [float(engine.solve(z)[0]) for z in guessed] if len(guessed) > 1 else [0]
     chosen = worth_descending(np.array(losses), ranks, settings.restarts)
-    ends = [run(engine, _member(descents, index), settings, progress) for index in chosen]
-    best = min(ends, key=lambda descent: descent.best.loss)
-    if settings.steps and not np.isfinite(best.best.loss):
-        # If the evidence itself is at fault, the solution can say why.
-        engine.solve(best.best.z)[1].verify(objective.dataset)
-        raise ValueError(
-            f"The gradient for {objective.model!r} is not finite. A kernel of your own needs a "
-            "gradient where x = x2, which the square root of a distance lacks: take the root of "
-            "jnp.maximum(r2, 1e-30)."
-        )
-    return best
-
-
-def _member(descents: Descent, index: Any) -> Descent:
-    return jax.tree.map(lambda stacked: stacked[index], descents)
+    ends = [run(engine, take(descents, index), settings, progress) for index in chosen]
+    return min(ends, key=lambda descent: descent.best.loss)
 
 
 def run(engine: OneDevice, descent: Descent, settings: Settings, progress: bool | None) -> Descent:

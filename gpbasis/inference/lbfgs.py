@@ -13,7 +13,8 @@ from jaxtyping import Array
 # No coordinate moves further in one step, so a step cannot jump onto a distant plateau.
 _LONGEST_STEP = 2.0
 
-_curvature = optax.scale_by_lbfgs(memory_size=30)
+_PAIRS = 30
+_curvature = optax.scale_by_lbfgs(memory_size=_PAIRS)
 
 
 class _State(NamedTuple):
@@ -61,10 +62,14 @@ def _update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple
         state._replace(length=shorter, overshot=jnp.array(True)),
     )
 
-    # A pair of negative curvature would turn the direction uphill. A pair of zeros is ignored.
-    convex = (params - state.memory.params) @ (gradient - state.memory.updates) > 0
-    blank = state.memory._replace(params=params, updates=gradient)
-    memory = optax.tree.where(convex, state.memory, blank)
+    # A pair of negative curvature would turn the direction uphill, so the last one stands in.
+    memory, last = state.memory, (state.memory.count - 2) % _PAIRS
+    convex = (params - memory.params) @ (gradient - memory.updates) > 0
+    repeated = memory._replace(
+        params=params - memory.diff_params_memory[last],
+        updates=gradient - memory.diff_updates_memory[last],
+    )
+    memory = optax.tree.where(convex, memory, repeated)
     uphill, memory = _curvature.update(gradient, memory, params)
     moved = _new_line(memory, value, -jnp.asarray(uphill))
 

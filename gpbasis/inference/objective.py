@@ -2,12 +2,12 @@
 
 from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from gpbasis.core.component import Module
 from gpbasis.core.parameters import Bounded, Free, Latent, Positive
 from gpbasis.core.precision import namespace
 from gpbasis.core.trees import is_parameter, log_prior, partition, resolve, with_raw_values
@@ -27,7 +27,7 @@ def join(arrays: list[Any], dtype: np.dtype) -> Vector:
     return jnp.concatenate([jnp.zeros(0, dtype), *(jnp.ravel(a).astype(dtype) for a in arrays)])
 
 
-class Objective(eqx.Module):
+class Objective(Module):
     """The loss at z, where the unconstrained coordinates are origin + stride · z.
 
     z carries no units, so neither an optimiser's steps nor its weight decay depend on the data's.

@@ -13,7 +13,7 @@ from gpbasis.bases import rules
 from gpbasis.bases.base import Basis, plain
 from gpbasis.bases.functions import as_basis
 from gpbasis.core.arrays import as_count, as_real_or_complex
-from gpbasis.core.precision import is_traced, namespace, to_host, x64_enabled
+from gpbasis.core.precision import FLOAT32, is_traced, namespace, precision_of, to_host, x64_enabled
 from gpbasis.core.storable import storable
 from gpbasis.data.observations import Obs
 from gpbasis.models.matching import Projection
@@ -144,8 +144,9 @@ def _at_nodes(f: Any, points: Any, noise: Any) -> Obs:
         raise ValueError(f"f has {len(values)} values, which is no size of basis.quadrature(n).")
     if not is_traced(values) and not (finite := np.isfinite(values)).all():
         raise ValueError(f"f is NaN or infinite at the node {points[np.argwhere(~finite)[0, 0]]}.")
-    is_narrow = values.dtype.kind in "fc" and np.finfo(values.dtype).bits == 32
-    return Obs(points.astype(np.float32) if is_narrow else points, values, noise=noise)
+    return Obs(
+        points.astype(FLOAT32) if precision_of(values) == FLOAT32 else points, values, noise=noise
+    )
 
 
 def _truncation(posterior: Posterior, terms: int) -> Any:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gpbasis.bases.functions import as_basis
+from gpbasis.core.compiling import compiled
 from gpbasis.core.component import replace
-from gpbasis.core.parameters import Free, as_positive, start
+from gpbasis.core.parameters import as_positive, start
 from gpbasis.core.precision import boundary, is_traced
-from gpbasis.core.trees import freeze, parameters_of, tie
+from gpbasis.core.trees import freeze, tie, trains
 from gpbasis.data.dataset import Data, Dataset
 from gpbasis.inference.fitting import fit
 from gpbasis.inference.objective import Objective, raw_vector
@@ -47,7 +48,7 @@ def least_squares(basis: Any, data: Data) -> Posterior:
     """
     model = LinearModel(basis, "flat")
     dataset = prepare(model, data)
-    unknown = [b for b in dataset.blocks if b.noise is None or _trains(b.noise)]
+    unknown = [b for b in dataset.blocks if b.noise is None or trains(b.noise)]
     if not unknown:
         return model.condition(data)
     inexact = [b for b in dataset.blocks if b.exact_rows < b.y.size // math.prod(b.outputs)]
@@ -58,10 +59,6 @@ def least_squares(basis: Any, data: Data) -> Posterior:
     return _with_fitted_noises(dataset, model)
 
 
-def _trains(noise: Any) -> bool:
-    return any(isinstance(parameter, Free) for _, parameter in parameters_of(noise))
-
-
 def _require_freedom(solution: Any) -> None:
     if not is_traced(solution) and np.min(np.asarray(solution.freedom)) < 0.5:
         raise ValueError(
@@ -70,7 +67,7 @@ def _require_freedom(solution: Any) -> None:
         )
 
 
-@jax.jit
+@compiled
 def _solve_and_estimate(dataset: Dataset, model: LinearModel) -> Any:
     """One noise scales the covariance and leaves the coefficients, so it follows in closed form."""
 

@@ -1,6 +1,5 @@
 """The steps of a fit that one data set, a batch and a mesh all share."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpbasis.core.arrays import as_count
+from gpbasis.core.compiling import compiled
 from gpbasis.core.trees import log_prior
 from gpbasis.data.dataset import Dataset
 from gpbasis.inference.descent import Descent
@@ -97,7 +97,7 @@ def worth_descending(losses: Any, ranks: int, restarts: int) -> Any:
     return xp.concatenate([best, extra], axis=-1)
 
 
-@jax.jit
+@compiled
 def solve_at(objective: Objective, z: Array) -> tuple[Array, Solution]:
     """The loss, made infinite if it is NaN, and the solution. The scan of the guesses and the end
     of a fit share this one compilation."""
@@ -107,8 +107,7 @@ def solve_at(objective: Objective, z: Array) -> tuple[Array, Solution]:
     return jnp.where(jnp.isnan(loss), jnp.inf, loss), solution
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
-def begin(
+def _begin(
     model: Model,
     dataset: Dataset,
     rows: Any,
@@ -121,3 +120,14 @@ def begin(
     return objective, jax.vmap(
         lambda z: descent_from(z, objective.model, rows, key, optimizer, capacity)
     )(starts)
+
+
+_BEGIN = {flag: compiled(_begin, (4, 5, 6), optimized=flag) for flag in (False, True)}
+
+
+def begin(
+    model: Model, dataset: Dataset, rows: Any, settings: Settings
+) -> tuple[Objective, Descent]:
+    """The objective, and a descent that has yet to move from each start."""
+    options = settings.key, settings.optimizer, settings.restarts, settings.capacity
+    return _BEGIN[model._has_costly_starts](model, dataset, rows, *options)

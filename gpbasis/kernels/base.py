@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 import gpbasis.kernels.features as features
 from gpbasis.core.arrays import in_one_precision
+from gpbasis.core.compiling import compiled
 from gpbasis.core.component import Component, replace
 from gpbasis.core.memory import require_memory
 from gpbasis.core.parameters import Free, is_unset, shape_of, start
@@ -223,7 +224,7 @@ def as_kernel(kernel: Any) -> Kernel:
 
 
 @boundary
-@jax.jit
+@compiled
 def _matrix(X: Points, X2: Points, kernel: Kernel) -> Block:
     return block(resolve(kernel, X.dtype), X, X2)
 

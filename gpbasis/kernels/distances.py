@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpbasis.core.linalg import exact_products
+from gpbasis.core.precision import exact_products
 
-_MOST_UNROLLED = 16
+_MOST_UNROLLED = 48
 
 
 def squared_distances(
@@ -46,6 +46,8 @@ def _squared_distances_jvp(
 ) -> tuple[Array, Array]:
     (X, X2, rate), (X_change, X2_change, rate_change) = primals, tangents
     squares = _squared_distances(X, X2, rate, by_products=by_products)
+    if by_products:
+        return squares, 2 * _change_by_products(X, X2, rate, tangents, squares)
     differences = _differences(X, X2, rate)
     change = jnp.zeros_like(squares)
     if X_change is not None:
@@ -53,25 +55,29 @@ def _squared_distances_jvp(
     if X2_change is not None:
         change -= jnp.sum(differences * (X2_change * rate[None]).T[None], axis=1)
     if rate_change is not None:
-        stretch = rate_change / rate
-        if by_products:
-            change += _stretched_by_products(X, X2, rate, stretch, squares)
-        else:
-            change += jnp.sum(differences**2 * stretch[None, :, None], axis=1)
+        change += jnp.sum(differences**2 * (rate_change / rate)[None, :, None], axis=1)
     return squares, 2 * change
 
 
-def _stretched_by_products(
-    X: Array, X2: Array, rate: Array, stretch: Array, squares: Array
-) -> Array:
-    """Σₖ stretchₖ (aₖ − bₖ)² as one matrix product. Only float64 has the digits to spare."""
-    center = jnp.mean(X, axis=0, keepdims=True)
+def _change_by_products(X: Array, X2: Array, rate: Array, tangents: Any, squares: Array) -> Array:
+    """Σₖ (aₖ − bₖ)(daₖ − dbₖ) by matrix products. Only float64 has the digits to spare."""
+    (X_change, X2_change, rate_change), center = tangents, jnp.mean(X, axis=0, keepdims=True)
     a, b = (X - center) * rate[None], (X2 - center) * rate[None]
+    total = jnp.zeros_like(squares)
     with exact_products():
-        left = jnp.concatenate(
-            [-2 * a * stretch[None], (a**2 @ stretch)[:, None], jnp.tile(stretch, (len(a), 1))], 1
-        )
-        total = left @ jnp.concatenate([b, jnp.ones((len(b), 1)), b**2], axis=1).T
-    # For coincident points the product leaves only rounding, which grows as lengthscales shrink.
-    rounding = 16 * jnp.finfo(a.dtype).eps * jnp.sum(a**2, axis=1, keepdims=True)
-    return jnp.where(squares > rounding, total, 0)
+        if rate_change is not None:
+            stretch = jnp.broadcast_to(rate_change / rate, a.shape)
+            left = jnp.c_[jnp.sum(a**2 * stretch, axis=1), -2 * a * stretch, stretch]
+            # For coincident points this leaves only rounding, which grows as lengthscales shrink.
+            rounding = 16 * jnp.finfo(a.dtype).eps * jnp.sum(a**2, axis=1, keepdims=True)
+            total += jnp.where(squares > rounding, left @ jnp.c_[jnp.ones(len(b)), b, b**2].T, 0)
+        if X_change is not None:
+            total += jnp.inner(*_pulls(a, X_change * rate[None], b))
+        if X2_change is not None:
+            total += jnp.inner(*_pulls(b, X2_change * rate[None], a)[::-1])
+    return total
+
+
+def _pulls(points: Array, change: Array, others: Array) -> tuple[Array, Array]:
+    """Rows whose inner products are (point − other) · change."""
+    return jnp.c_[jnp.sum(points * change, axis=1), -change], jnp.c_[jnp.ones(len(others)), others]

@@ -12,7 +12,8 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpbasis.core.linalg import factorize, solve
+from gpbasis.core.jitter import factorize
+from gpbasis.core.lapack import solve
 from gpbasis.core.tiled import Tiled
 from gpbasis.core.trees import resolve
 from gpbasis.data.scales import Scales

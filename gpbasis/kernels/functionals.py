@@ -9,15 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from gpbasis.core.compiling import compiled
+from gpbasis.core.component import replace
+from gpbasis.core.encoding import is_ours
 from gpbasis.core.precision import is_traced
 from gpbasis.core.trees import resolve
 from gpbasis.kernels import boxes
-from gpbasis.kernels.base import Block, Kernel, block, diagonal
+from gpbasis.kernels.base import Block, Kernel, block, diagonal, walk
 from gpbasis.kernels.combined import Sum
 from gpbasis.kernels.stationary import Stationary
+from gpbasis.operators.accuracy import require_resolved
 from gpbasis.operators.algebra import flat_apply
 from gpbasis.operators.derivatives import Gradient
-from gpbasis.operators.integrals import Integral, map_integrals
+from gpbasis.operators.integrals import Integral
 from gpbasis.operators.sites import Sites
 
 
@@ -64,22 +68,41 @@ def cost(kernel: Kernel, sites: Sites) -> int:
 
 def check_quadrature(kernel: Kernel, sites: Sites) -> None:
     """Refuse boxes for which the operator's rule is too coarse to resolve the kernel."""
-    if sites.kind != "box" or _by_lags(kernel, sites) or is_traced(kernel, sites) or not len(sites):
+    # A finer rule would cost the square of its nodes.
+    if not _by_lags(kernel, sites):
+        require_resolved(kernel, sites, _resolved_variances, 3 / 4)
+
+
+def check_derivatives(kernel: Kernel, sites: Sites) -> None:
+    """Refuse a user's kernel whose derivatives go wrong where its two points coincide."""
+    if sites.kind != "point" or not sites.order or not len(sites) or is_traced(kernel, sites):
         return
-    widest = np.argmax(np.abs(np.diff(np.asarray(sites.locations()), axis=1)).prod(axis=(1, 2)))
-    one = sites.map_rows(lambda array: np.asarray(array)[widest : widest + 1])
-    coarser = map_integrals(lambda op: op.with_nodes(op.node_count(one.inputs) * 3 // 4 or 1), one)
-    if is_traced(results := [_resolved_variances(kernel, rule) for rule in (one, coarser)]):
+    if all(is_ours(type(part)) for part in walk(kernel)):
         return
-    fine, coarse = np.asarray(results)
-    if np.abs(fine - coarse).max() > 1e-3 * np.abs(fine).max():
+    is_sound = _obeys_cauchy_schwarz(kernel, sites.map_rows(lambda array: array[:1]))
+    if not is_traced(is_sound) and not is_sound:
         raise ValueError(
-            f"{kernel!r} varies too fast across the box {one.x[0]} for the quadrature. Use more "
-            "nodes, as in ops.integral.with_nodes(512), or split the box."
+            f"The derivatives of {kernel!r} are no covariance where x = x2, as happens with the "
+            "square root of a distance, or a kernel that is too rough. Write it as a smooth "
+            "function of the squared distance, or build it from the Matérn kernels."
         )
 
 
-@jax.jit
+@compiled
+def _obeys_cauchy_schwarz(kernel: Kernel, one: Sites) -> Array:
+    kernel, one = resolve((kernel, one), one.x.dtype)
+    own = variances(kernel, one)
+
+    def is_violated(offset: Array) -> Array:
+        moved = replace(one, x=one.x + offset)
+        squares = jnp.diagonal(cross_covariance(kernel, one, moved)) ** 2
+        return jnp.any(squares > 1.1 * own * variances(kernel, moved))
+
+    offsets = jnp.logspace(-12, 12, 25, dtype=one.x.dtype)
+    return jnp.all(own >= 0) & ~jnp.any(jax.vmap(is_violated)(offsets))
+
+
+@compiled
 def _resolved_variances(kernel: Kernel, sites: Sites) -> Array:
     return variances(*resolve((kernel, sites), sites.x.dtype))
 

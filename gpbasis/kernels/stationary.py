@@ -145,6 +145,12 @@ class Matern72(_Matern):
     __init__ = Stationary.__init__
 
 
+def _own_pass(block: Array) -> Array:
+    """Fused, a root and its exponential make a chain too long for a CPU to overlap entries."""
+    is_block = block.ndim == 2 and jax.default_backend() == "cpu"
+    return jax.lax.optimization_barrier(block) if is_block else block
+
+
 def _bessel_coefficients(degree: int) -> list[int]:
     """The reverse Bessel polynomial θ of this degree, from the constant term up."""
     factorial = math.factorial
@@ -164,7 +170,7 @@ def _matern(order: int, s2: Array) -> Array:
     # exp(−s) is 0 long before the cap, which keeps the polynomial finite. The floor keeps this
     # body differentiable, since JAX drops custom rules from a loop that it has linearised.
     tiny = float(jnp.finfo(s2.dtype).tiny)
-    s = jnp.sqrt(jnp.clip(s2, tiny, 1e6))
+    s = _own_pass(jnp.sqrt(jnp.clip(s2, tiny, 1e6)))
     *coefficients, polynomial = _bessel_coefficients(order if order >= 0 else -order - 1)
     for coefficient in reversed(coefficients):
         polynomial = polynomial * s + coefficient

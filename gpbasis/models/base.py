@@ -5,12 +5,14 @@ import functools
 from collections.abc import Callable, Generator
 from typing import Any, ClassVar, Self, TypeVar
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpbasis.core.component import Component
+from gpbasis.core.compiling import compiled
+from gpbasis.core.component import Component, replace
 from gpbasis.core.parameters import Positive, start
 from gpbasis.core.precision import boundary, is_traced
 from gpbasis.core.trees import (
@@ -24,6 +26,8 @@ from gpbasis.core.trees import (
 )
 from gpbasis.data.dataset import Data, Dataset
 from gpbasis.data.fields import with_labelled_fields
+from gpbasis.data.labels import Labels
+from gpbasis.data.observations import Obs
 from gpbasis.data.padding import Lengths, padded, shared_lengths
 from gpbasis.data.scales import RANKS, Guess
 from gpbasis.models.posterior import Posterior
@@ -40,10 +44,17 @@ WarmUp = Generator[Problem, tuple[Any, Dataset], Problem]
 class Model(Component):
     """A prior over functions. Parameters count as they stand, and `None` at its start."""
 
+    # The named columns of x that the parameters refer to, once they have met data.
+    columns: tuple[str, ...] = eqx.field(
+        static=True, default=(), kw_only=True, repr=False, converter=tuple
+    )
+
     _honours_exact_rows: ClassVar[bool] = True
     _takes_masked_rows: ClassVar[bool] = True
     # Whether the evidence is a function of sums over rows, so that devices can share the rows.
     _streams_rows: ClassVar[bool] = False
+    # Whether finding starts can take long enough to repay an optimising compiler.
+    _has_costly_starts: ClassVar[bool] = True
     # Whether `_objective` draws random numbers, and how many steps a fit may take.
     _is_stochastic: ClassVar[bool] = False
     _steps: ClassVar[int] = 1000
@@ -62,7 +73,7 @@ class Model(Component):
 
     def condition(self, data: Data) -> Posterior:
         """The posterior given the data, with nothing fitted."""
-        return solved(prepare(self, data), self, start_and_solve)
+        return solved(prepare(self, data), self)
 
     @abc.abstractmethod
     def _check(self, dataset: Dataset) -> None:
@@ -136,6 +147,30 @@ class Model(Component):
     def _solve(self, dataset: Dataset) -> Solution:
         """Called unresolved, since a solution has to leave `jit` holding the model."""
 
+    def _can_extend(self, solution: Any, rows: int) -> bool:
+        """Whether `_extended` is worth more than solving again, for a solution of so many rows."""
+        return False
+
+    def _extended(self, solution: Any, dataset: Dataset) -> Solution:
+        """The solution once it has seen these further rows, none of which is exact."""
+        raise NotImplementedError
+
+    def _updated(self, posterior: Posterior, added: list[Obs], everything: Data) -> Posterior:
+        """The posterior given `everything`, which is its own data and the `added` blocks."""
+        dataset, solution = prepare(self, everything), posterior._solution
+        is_known = not unstated_fields(added) and all(
+            block.noise is not None and not block.exact_rows for block in added
+        )
+        if (
+            is_known
+            and posterior._term is None
+            and not dataset.is_complex
+            and dataset.dtype == posterior.dtype
+            and self._can_extend(solution, posterior._dataset.size)
+        ):
+            return _extended_posterior(dataset, self, solution, Dataset(added))
+        return solved(dataset, self)
+
 
 def parameter_key(path: KeyPath, dataset: Dataset) -> str:
     """The key of a place in `(model, dataset)`, such as `kernel.amplitude` or `noise[1]`."""
@@ -159,7 +194,7 @@ def as_model(model: Any) -> Model:
 def prepare(model: Model, data: Data) -> Dataset:
     """Check the model and the data against each other, before anything is compiled."""
     as_model(model)
-    dataset = Dataset(data)
+    dataset = Dataset(data).in_order(Labels(model.columns))
     model._check(dataset)
     check_ties((model, dataset), functools.partial(parameter_key, dataset=dataset))
     return dataset.without_exact_repeats() if model._honours_exact_rows else dataset
@@ -176,7 +211,7 @@ def with_starts(model: M, dataset: Dataset, guess: Guess | None = None) -> tuple
 
 def initialize(model: M, data: Data) -> tuple[M, Data]:
     """The model and data with every `None` at its start from the data, the mean included."""
-    model, dataset = initialized(prepare(model, data), model)
+    model, dataset = _labelled(*initialized(prepare(model, data), model))
     return model, dataset.as_given(dataset.blocks)
 
 
@@ -187,18 +222,18 @@ def initialized(dataset: Dataset, model: M) -> tuple[M, Dataset]:
     return model, dataset.with_parameters_of(rows)
 
 
-_compiled_starts = jax.jit(with_starts)
+_compiled_starts = compiled(with_starts)
 
 
 @boundary
-@jax.jit
+@compiled
 def _log_evidence(dataset: Dataset, model: Model) -> Array:
     model, dataset = resolve(with_starts(model, dataset), dataset.dtype)
     return model._log_evidence(dataset)
 
 
-@jax.jit
-def start_and_solve(dataset: Dataset, model: Model) -> tuple[Problem, Solution]:
+@compiled
+def _start_and_solve(dataset: Dataset, model: Model) -> tuple[Problem, Solution]:
     model, dataset = with_starts(model, dataset)
     return (model, dataset), model._solve(dataset)
 
@@ -208,18 +243,49 @@ def lengths_for(model: Model, dataset: Dataset) -> Lengths | None:
 
 
 @boundary
-def solved(dataset: Dataset, model: Model, solve: Callable[..., Any]) -> Posterior:
-    """The posterior from a compiled function like `start_and_solve`."""
-    lengths = lengths_for(model, dataset)
+def solved(
+    dataset: Dataset,
+    model: Model,
+    solve: Callable[..., Any] = _start_and_solve,
+    lengths: Lengths | None = None,
+) -> Posterior:
+    """The posterior, from a compiled function of the data padded to `lengths`."""
+    lengths = lengths or lengths_for(model, dataset)
     rows = padded(dataset, lengths)
     started, solution = solve(rows, model)
     model, rows = tie(keep_originals(started, (model, rows)))
-    return verified_posterior(model, dataset.with_parameters_of(rows), solution, lengths)
+    return verified_posterior(model, dataset, rows, solution, lengths)
+
+
+@boundary
+def _extended_posterior(
+    dataset: Dataset, model: Model, solution: Solution, added: Dataset
+) -> Posterior:
+    rows = padded(added, lengths_for(model, added))
+    solution = _extend(model, solution, rows, dataset.dtype)
+    return verified_posterior(model, dataset, dataset, solution, lengths_for(model, dataset))
+
+
+@functools.partial(compiled, static_argnums=3)
+def _extend(model: Model, solution: Solution, added: Dataset, dtype: np.dtype) -> Solution:
+    blocks = tuple(replace(block, dtype=dtype) for block in added.blocks)
+    return model._extended(solution, replace(added, blocks=blocks))
 
 
 def verified_posterior(
-    model: Model, dataset: Dataset, solution: Solution, lengths: Lengths | None
+    model: Model, given: Dataset, rows: Dataset, solution: Solution, lengths: Lengths | None
 ) -> Posterior:
+    """`rows` are the `given` data as they were solved: padded, and with their parameters."""
     if not is_traced(solution):
-        solution.verify(padded(dataset, lengths))
-    return Posterior(*with_labelled_fields((model, dataset), dataset.x_labels), solution, lengths)
+        for block in rows.blocks:
+            if block.op is not None:
+                solution.check_sites(block._observed_rows()._sites())
+        solution.verify(rows)
+    return Posterior(*_labelled(model, given.with_parameters_of(rows)), solution, lengths)
+
+
+def _labelled(model: M, dataset: Dataset) -> tuple[M, Dataset]:
+    labels = dataset.x_labels
+    if len(labels.names) > 1:
+        model = replace(model, columns=labels.names)
+    return with_labelled_fields((model, dataset), labels)

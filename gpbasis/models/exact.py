@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from gpbasis.bases.base import dense_design
 from gpbasis.core.component import replace
 from gpbasis.core.gaussian import Trend, log_density, log_density_hessian, whiten
-from gpbasis.core.linalg import factorize, inverse, solve
+from gpbasis.core.jitter import factorize
+from gpbasis.core.lapack import solve, triangular_inverse
 from gpbasis.core.memory import capacity, require_memory
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.tiled import Band, Panel, Tiled
@@ -44,6 +45,8 @@ class GP(Process):
     >>> round(float(posterior(0.0)), 5)
     1.98439
     """
+
+    _has_costly_starts: ClassVar[bool] = False
 
     __init__ = Process.__init__
 
@@ -156,6 +159,11 @@ def _covariance(kernel: Kernel, rows: Rows, noise: Array, observed: Array) -> Ti
     return Tiled(panels, jnp.where(observed, variance, 1), jnp.where(observed, variance, 0))
 
 
+def _inverse_diagonal(factor: Float[Array, "n n"]) -> Float[Array, " n"]:
+    half = triangular_inverse(factor)
+    return jnp.sum(half * half, axis=0)
+
+
 class ExactSolution(ProcessSolution[GP]):
     """For each output, in the kernel's units: L with LLᵀ = K + noise, L⁻¹r for r = y − mean, and
     the weights L⁻ᵀL⁻¹r. A basis mean H w adds the posterior of w, and L⁻¹H."""
@@ -248,7 +256,7 @@ class ExactSolution(ProcessSolution[GP]):
     def leave_one_out(self, dataset: Dataset) -> tuple[PerOutput, PerOutput]:
         # Rasmussen and Williams, 5.12.
         scale = self._plain()[1][None]
-        precision = map_leading(lambda f: jnp.diagonal(inverse(f, after=f[0, 0])), self.factor)
+        precision = map_leading(_inverse_diagonal, self.factor)
         if self.trend is not None and self.whitened_features is not None:
             spread = self.whitened_features @ self.trend.root
             spread = map_leading(functools.partial(solve, transpose=True), self.factor, spread)
@@ -263,8 +271,6 @@ class ExactSolution(ProcessSolution[GP]):
         if self.trend is not None and np.isfinite(np.asarray(self.factor)[:, -1, -1]).all():
             self.trend.verify(dataset)
         self.prior._require_finite(self.log_evidence)
-        for sites in self.sites:
-            self.check_sites(sites)
         misfit = np.asarray(self.misfit).max(axis=0)
         if misfit.max() > self._misfit_limit:
             rows = dataset.name_rows(np.sort(np.argsort(-misfit)[:2]).tolist())

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, PRNGKeyArray
 
-from gpbasis.bases.base import Basis, dense_design, design
-from gpbasis.core.component import replace
+from gpbasis.bases.base import Basis, check_quadrature, dense_design, design
+from gpbasis.core.compiling import compiled
+from gpbasis.core.component import Module, replace
 from gpbasis.core.memory import require_memory
 from gpbasis.core.storable import storable
 from gpbasis.core.streaming import chunk_size, map_chunks, map_leading
@@ -90,7 +91,7 @@ def by_row(function: Any, sites: Sites, width: int) -> Any:
 
 
 @storable
-class Expansion(eqx.Module):
+class Expansion(Module):
     """For each output, coefficients of mean `coef` and covariance root · middle · rootᴴ."""
 
     basis: Basis
@@ -124,7 +125,7 @@ class Expansion(eqx.Module):
         return replace(self, coef=self.coef + change)
 
     def verify(self, dataset: Dataset) -> None:
-        if not np.all(self.determined):
+        if not np.asarray(self.determined).all():
             raise ValueError(
                 f"The data do not determine all {self.coef.shape[1]} coefficients of "
                 f"{self.basis!r}: {self._cause(dataset)}, or give the coefficients a prior with "
@@ -156,7 +157,7 @@ class Expansion(eqx.Module):
         )
 
 
-@jax.jit
+@compiled
 def _examine(basis: Basis, dataset: Dataset, output: Array) -> tuple[Array, list[Any]]:
     """The unweighted normal matrix, and each group's sites, which were observed, and its width."""
     rows = dataset.rows()
@@ -185,6 +186,9 @@ class WeightSolution(Solution):
 
     def expansion(self) -> Expansion:
         return self.fitted
+
+    def check_sites(self, sites: Sites) -> None:
+        check_quadrature(self.fitted.basis, sites)
 
     def mean(self, sites: Sites) -> PerOutput:
         return jax.vmap(design(self.fitted.plain_basis(), sites).dot, out_axes=1)(self.fitted.coef)
@@ -245,10 +249,10 @@ class WeightSolution(Solution):
             raise ValueError(
                 f"The exact rows contradict each other under {self.fitted.basis!r}: the closest "
                 f"fit misses them by {violation:.1e} of their size. Give them a noise above 0, "
-                "add terms, or use collocate, which minimises the residual."
+                "add terms or take better-conditioned ones, or use collocate."
             )
         self.fitted.verify(dataset)
-        if not all(np.isfinite(a).all() for a in jax.device_get((self.fitted.coef, self.misfit))):
+        if not all(np.isfinite(np.asarray(a)).all() for a in (self.fitted.coef, self.misfit)):
             raise ValueError(
                 f"The fit of {self.fitted.basis!r} is not finite. Either the basis is not finite "
                 "at some point, or a noise function is 0, or the numbers overflow this precision."
@@ -264,4 +268,4 @@ def left_out(y: Array, mean: Array, variance: Array, noise: Array) -> tuple[Arra
 
 
 def violation_limit(dtype: np.dtype) -> float:
-    return 4 * float(np.finfo(dtype).eps) ** 0.5
+    return float(np.finfo(dtype).eps) ** (1 / 3)

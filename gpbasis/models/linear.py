@@ -1,7 +1,7 @@
 """Bayesian linear regression (Rasmussen and Williams, 2.1)."""
 
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from gpbasis.core.component import Component, hold_static, replace
 from gpbasis.core.covariances import as_covariance, check_size, square_root
 from gpbasis.core.parameters import Hyperparameter, as_positive, is_unset, start
 from gpbasis.core.streaming import map_leading
+from gpbasis.core.streams import Stream
 from gpbasis.core.trees import parameters_of, resolve
 from gpbasis.core.weights import Prior, Weights, solve_weights
 from gpbasis.data.dataset import Dataset, Rows
@@ -49,6 +50,14 @@ class DataPrior(Component):
         return f"DataPrior(strength={self.strength!r})"
 
 
+class NoisyRows(NamedTuple):
+    """One output's rows that have noise, each over its sd, their count and total log variance."""
+
+    streams: tuple[Stream, ...]
+    rows: Any
+    log_variance: Any
+
+
 class LinearModel(Model):
     """f(x) = Σⱼ wⱼ φⱼ(x), with a Gaussian or flat prior on w.
 
@@ -80,10 +89,6 @@ class LinearModel(Model):
             self.prior_cov = prior_cov
         else:
             self.prior_cov = as_covariance(prior_cov)
-
-    @property
-    def _is_flat(self) -> bool:
-        return isinstance(self.prior_cov, str)
 
     def _check(self, dataset: Dataset) -> None:
         check_basis(self.basis, dataset)
@@ -147,28 +152,41 @@ class LinearModel(Model):
     def _basis_of(self, output: Array) -> Basis:
         return self.basis
 
-    def _weights(self, dataset: Dataset) -> tuple[Weights, Array, Array]:
-        """For each output of a resolved model: its weights, evidence and degrees of freedom."""
+    def _noisy_rows(
+        self, rows: Rows, output: Array, y: Array, variance: Array, noisy: Array
+    ) -> NoisyRows:
+        variance = jnp.where(noisy, variance, 1)
+        weight = jnp.where(noisy, jax.lax.rsqrt(variance), 0)
+        totals = jnp.sum(noisy, dtype=weight.dtype), jnp.sum(jnp.log(variance))
+        return NoisyRows(
+            streams(self._basis_of(output), rows, weight, y), *collectives.summed(totals)
+        )
+
+    def _weights(
+        self, dataset: Dataset, before: Expansion | None = None
+    ) -> tuple[Weights, Array, Array]:
+        """For each output of a resolved model: its weights, evidence and degrees of freedom.
+
+        `before`, the posterior given other data, takes the place of the prior.
+        """
         rows = dataset.rows()
 
         def solve(output: Array, y: Array, variance: Array, observed: Array) -> Any:
             noisy = observed & (variance > 0) if sum(dataset.exact_rows()) else observed
-            weight = jnp.where(noisy, jax.lax.rsqrt(jnp.where(noisy, variance, 1)), 0)
+            parts, count, log_variance = self._noisy_rows(rows, output, y, variance, noisy)
             prior = self._prior(dataset.inputs, output)
+            if before is not None:
+                prior = Prior(before.coef[output], before.root[output], flat=False)
             basis = self._basis_of(output)
             exact = _exact(basis, rows, dataset.exact_rows(), y, observed & ~noisy)
             if exact is not None and prior.flat:
                 # Constraints mix the terms, which must first be brought to one size.
                 sizes = jax.lax.stop_gradient(_term_sizes(self.basis, Survey.of(dataset, None)))
                 prior = Prior(root=jnp.diag(1 / collectives.averaged(sizes)))
-            weights = solve_weights(streams(basis, rows, weight, y), prior, exact)
-
-            count = collectives.summed(jnp.sum(noisy, dtype=weight.dtype))
-            freedom = (
-                count + weights.constrained.astype(weight.dtype) - prior.flat * len(weights.mean)
-            )
-            evidence = weights.log_volume - weights.misfit / 2 - count * math.log(2 * math.pi) / 2
-            evidence -= collectives.summed(jnp.sum(jnp.log(jnp.where(noisy, variance, 1)))) / 2
+            weights = solve_weights(parts, prior, exact)
+            freedom = count + weights.constrained.astype(count.dtype) - prior.flat * parts[0].size
+            evidence = weights.log_volume - weights.misfit / 2
+            evidence -= (count * math.log(2 * math.pi) + log_variance) / 2
             if jnp.iscomplexobj(weights.mean):
                 # Each number is two real ones of half the variance.
                 evidence = 2 * evidence + freedom * math.log(2)
@@ -193,6 +211,20 @@ class LinearModel(Model):
             misfit=weights.misfit,
             freedom=freedom,
             violation=weights.violation,
+        )
+
+    def _can_extend(self, solution: Any, rows: int) -> bool:
+        return solution.is_cheaper_to_extend(rows, solution.fitted.coef.shape[1])
+
+    def _extended(self, solution: Any, dataset: Dataset) -> WeightSolution:
+        plain, dataset = resolve((self, dataset), dataset.dtype)
+        weights, evidence, freedom = plain._weights(dataset, solution.fitted)
+        return replace(
+            solution,
+            log_evidence=solution.log_evidence + jnp.sum(evidence),
+            fitted=replace(solution.fitted, coef=weights.mean, root=weights.root),
+            misfit=solution.misfit + weights.misfit,
+            freedom=solution.freedom + freedom,
         )
 
 

@@ -76,9 +76,11 @@ class _Matching(Model):
             parts = streams(plain.basis, rows, weight, y)
             if self._normal_matrix_is_identity:
                 size = parts[0].size
-                coef, _ = parts[0].residual_moments(jnp.zeros(size, y.dtype))
+                rough, _ = parts[0].residual_moments(jnp.zeros(size, y.dtype))
+                # On a far domain the nodes are rounded, and the matrix is only nearly I.
+                step, square = parts[0].residual_moments(rough)
+                coef, misfit = rough + step, jnp.maximum(square - jnp.vdot(step, step).real, 0)
                 root, determined = jnp.eye(size, dtype=coef.dtype), jnp.array(True)
-                misfit = parts[0].residual_moments(coef)[1]
             else:
                 weights = solve_weights(parts, Prior())
                 coef, root, misfit, determined = (

@@ -13,14 +13,16 @@ from jaxtyping import Array, PRNGKeyArray
 from gpbasis import plotting
 from gpbasis.bases import chaos
 from gpbasis.core.arrays import as_count, as_finite, name_rows
+from gpbasis.core.compiling import compiled
 from gpbasis.core.component import replace
 from gpbasis.core.memory import require_memory
 from gpbasis.core.parameters import Free
 from gpbasis.core.precision import FLOAT32, boundary, is_traced, to_host
 from gpbasis.core.storable import storable
 from gpbasis.core.streaming import call_in_batches
-from gpbasis.core.trees import map_parameters, resolve, same, tie
+from gpbasis.core.trees import map_parameters, parameters_of, resolve, same, tie, unstated_fields
 from gpbasis.data.dataset import Data, Dataset
+from gpbasis.data.labels import Labels
 from gpbasis.data.noise import as_noise, check_noise, is_per_row, noise_variance
 from gpbasis.data.padding import Lengths, padded
 from gpbasis.data.points import as_queries
@@ -154,7 +156,7 @@ class Posterior:
 
     def update(self, data: Data) -> "Posterior":
         """The posterior with more data and the same parameters. `noise=None` takes the data's."""
-        blocks = list(self._dataset.blocks)
+        blocks, added = list(self._dataset.blocks), []
         new = Dataset([*blocks, *Dataset.blocks_of(data)]).blocks[len(blocks) :]
         for block in self._with_fitted_values(new):
             if self.dtype == FLOAT32 != block.dtype and not self._dataset.is_complex:
@@ -168,13 +170,14 @@ class Posterior:
                 block = block._with_noise(jax.tree.map(lambda leaf: leaf, noise))
             else:
                 index = next((i for i, old in enumerate(blocks) if old._has_kind_of(block)), None)
+            added.append(block)
             # Joining keeps a noise one parameter, and lets data that grow share compiled code.
             if index is None or per_row_values(block.op):
                 blocks.append(block)
             else:
                 blocks[index] = blocks[index]._joined(block)
         stays_single = self._dataset.is_single and len(blocks) == 1
-        whole = self.model.condition(blocks[0] if stays_single else blocks)
+        whole = self.model._updated(self, added, blocks[0] if stays_single else blocks)
         return whole if self._term is None else whole.component(self._term)
 
     def component(self, index: int) -> Self:
@@ -233,12 +236,15 @@ class Posterior:
         return basis
 
     def _queries(self, x: Any, op: Any) -> tuple[Sites, bool]:
-        if getattr(op, "site", "point") == "point":
-            x = self._dataset.x_labels.ordered(x)
+        labels, at_points = self._dataset.x_labels, getattr(op, "site", "point") == "point"
+        x = labels.ordered(x) if at_points else x
         sites, single = as_queries(x, op, self._dataset.inputs, self.dtype)
+        if at_points and (columns := set(Labels.of(x).dates) ^ set(labels.dates)):
+            self._dataset.check_seconds(sites.x, columns)
         if sites.op is not None:
             self.model._check_order(sites.inputs, sites.order)
             sites = replace(sites, op=self._fitted_operator(self._with_fitted_values(sites.op)))
+            self._require_fitted(sites.op)
             self._solution.check_sites(sites)
         return sites, single
 
@@ -261,23 +267,35 @@ class Posterior:
             )
         return jax.tree.map(lambda leaf: leaf, fitted[0])
 
+    def _require_fitted(self, op: Any) -> None:
+        """Refuse a query whose parameters look as if they were meant to be the fitted ones."""
+
+        def unnamed(tree: Any) -> bool:
+            return any(isinstance(p, Free) and not p.name for _, p in parameters_of(tree))
+
+        own = [block.op for block in self._dataset.blocks]
+        is_copy = unnamed(op) and unnamed(own) and not is_traced(op, own)
+        if unstated_fields(op) or (is_copy and not any(same(op, other) for other in own)):
+            raise ValueError(
+                f"The operator {op!r} has a parameter that is none of the fitted ones. Give it the "
+                "same name= as in the data, or write its value as a number."
+            )
+
     def _shape(self, sites: Sites, single: bool) -> tuple[int, ...]:
         return (() if single else (len(sites),)) + self._dataset.outputs + sites.shape
 
     def _stream(self, function: Any, sites: Sites, single: bool) -> Any:
-        results = call_in_batches(function, sites)
-        if not is_traced(results):
-            results = to_host(results)
-            for part in jax.tree.leaves(results):
-                if not (finite := np.isfinite(part)).all():
-                    raise ValueError(
-                        f"The prediction is not finite in {name_rows(~finite)}, where the kernel, "
-                        "basis or mean is undefined, or overflows."
-                    )
-        return jax.tree.map(
-            lambda result: result.reshape(self._shape(sites, single) + result.shape[3:])[()],
-            results,
-        )
+        results, shape = call_in_batches(function, sites), self._shape(sites, single)
+
+        def shaped(result: Any) -> Any:
+            if isinstance(result, np.ndarray) and not (finite := np.isfinite(result)).all():
+                raise ValueError(
+                    f"The prediction is not finite in {name_rows(~finite)}, where the kernel, "
+                    "basis or mean is undefined, or overflows."
+                )
+            return result.reshape(shape + result.shape[3:])[()]
+
+        return jax.tree.map(shaped, results)
 
     def _data_noise(self, op: Any, request: str) -> Any:
         blocks = [block for block in self._dataset.blocks if same(block.op, op)]
@@ -344,12 +362,12 @@ def _interleaved(blocks: Array, width: int) -> Array:
     return joined.reshape(outputs * rows, outputs * rows)
 
 
-@jax.jit
+@compiled
 def _mean(solution: Solution | Draw, sites: Sites) -> Array:
     return _by_site(solution.mean, solution, sites)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(compiled, static_argnums=0)
 def _marginals(
     outputs: tuple[int, ...], solution: Solution, noise: Any, sites: Sites
 ) -> Prediction:
@@ -361,24 +379,24 @@ def _marginals(
     return latent._widened(added.reshape(latent.var.shape))
 
 
-@jax.jit
+@compiled
 def _covariance(solution: Solution, sites: Sites) -> Array:
     return _interleaved(solution.joint(resolve(sites, sites.x.dtype))[0], sites.width)
 
 
-@jax.jit
+@compiled
 def _coef_cov(expansion: Expansion) -> Array:
     return _interleaved(expansion.covariance(), 1)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(compiled, static_argnums=3)
 def _sample(solution: Solution, key: PRNGKeyArray, sites: Sites, shape: tuple[int, ...]) -> Array:
     deviations = solution.deviations(key, resolve(sites, sites.x.dtype), shape[0])
     deviations = deviations.reshape(len(deviations), shape[0], len(sites), sites.width)
     return (_mean(solution, sites)[None] + jnp.moveaxis(deviations, 0, 2)).reshape(shape)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(compiled, static_argnums=(4, 5))
 def _draw(
     solution: Solution, key: PRNGKeyArray, model: Any, dataset: Dataset, term: Any, features: int
 ) -> Draw:
@@ -387,7 +405,7 @@ def _draw(
     )
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(compiled, static_argnums=2)
 def _leave_one_out(solution: Solution, dataset: Dataset, noise: bool) -> list[Prediction]:
     dataset = resolve(dataset, dataset.dtype)
     mean, variance = solution.leave_one_out(dataset)

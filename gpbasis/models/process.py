@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+import gpbasis.bases.base as bases
 from gpbasis.bases.base import Basis, dense_design
 from gpbasis.core.arrays import as_finite
 from gpbasis.core.component import replace
-from gpbasis.core.lapack import symmetric
+from gpbasis.core.lapack import less_gram, symmetric
 from gpbasis.core.parameters import Hyperparameter, Parameter, Real, as_positive, shape_of, start
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.trees import adopt, resolve
@@ -28,7 +29,7 @@ from gpbasis.kernels.base import (
     with_starts,
 )
 from gpbasis.kernels.combined import term_of
-from gpbasis.kernels.functionals import check_quadrature, variances
+from gpbasis.kernels.functionals import check_derivatives, check_quadrature, variances
 from gpbasis.models.base import Model
 from gpbasis.models.expansion import Expansion, design_of, streams
 from gpbasis.models.linear import LinearModel, standardizing_root
@@ -170,7 +171,10 @@ class ProcessSolution(Solution, Generic[P]):
     trend: Expansion | None
 
     def check_sites(self, sites: Sites) -> None:
+        check_derivatives(self.prior.kernel, sites)
         check_quadrature(self.prior.kernel, sites)
+        if self.trend is not None:
+            bases.check_quadrature(self.trend.basis, sites)
 
     def expansion(self) -> Expansion:
         return super().expansion() if self.trend is None else self.trend
@@ -217,6 +221,6 @@ def _detrended(basis: Basis, survey: Survey) -> Array:
 
 def conditioned_covariance(before: Array, explained: Array, added: Array) -> tuple[Array, Array]:
     """K − AᵀA + BᵀB with no negative variance, and the size of the terms on its diagonal."""
-    after = symmetric(before - explained.T @ explained)
+    after = symmetric(less_gram(before, explained))
     after = jnp.where(jnp.eye(len(after), dtype=bool), jnp.maximum(after, 0), after)
     return after + added.T @ added, jnp.diagonal(before) + jnp.sum(added**2, axis=0)

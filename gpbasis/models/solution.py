@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
-from gpbasis.core.linalg import factorize
+from gpbasis.core.jitter import factorize
 from gpbasis.core.precision import Resident
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.tiled import Tiled
@@ -57,6 +57,10 @@ class Solution(Resident):
     def is_sound(self) -> Array:
         """What `verify` would find, where it cannot raise."""
         return jnp.isfinite(self.log_evidence)
+
+    def is_cheaper_to_extend(self, rows: int, weights: int) -> bool:
+        """Whether a solve on this many rows costs more than refactorising this many weights."""
+        return rows * self.width**2 > 16 * weights**3
 
     def check_sites(self, sites: Sites) -> None:
         """Raise if results at these sites would be inaccurate."""

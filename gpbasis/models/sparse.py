@@ -9,14 +9,13 @@ import math
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpbasis.bases.base import dense_design
 from gpbasis.core.arrays import as_count, as_finite
 from gpbasis.core.component import replace
+from gpbasis.core.evidence import collapsed_bound, log_integral
 from gpbasis.core.memory import require_memory
 from gpbasis.core.parameters import (
     Bounded,
@@ -28,20 +27,19 @@ from gpbasis.core.parameters import (
     start,
 )
 from gpbasis.core.streaming import map_leading
-from gpbasis.core.streams import Chunk, Design, Stream
 from gpbasis.core.trees import freeze, parameters_of, resolve
-from gpbasis.core.weights import Prior, log_integral, solve_weights
+from gpbasis.core.weights import Prior, solve_weights
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.observations import Obs
 from gpbasis.data.scales import Scales
 from gpbasis.kernels.base import Kernel
 from gpbasis.models.base import WarmUp
 from gpbasis.models.exact import GP
-from gpbasis.models.expansion import Expansion, stream_over
+from gpbasis.models.expansion import Expansion
 from gpbasis.models.inducing import cluster_centers, correlation_lengths
 from gpbasis.models.process import Process
+from gpbasis.models.sparse_rows import SparseRows
 from gpbasis.models.sparse_solution import SparseSolution, Summary
-from gpbasis.operators.sites import Sites
 
 _PILOT_ROWS = 1024
 
@@ -91,7 +89,7 @@ class _Sparse(Process):
                 # Left free, FITC's noise collapses, and its intervals pinch shut at each
                 # pseudo-input. A subset can mistake detail for noise, and so gives a lower floor.
                 sd = found.noise.value
-                floor = sd * (1 if dataset.size <= _PILOT_ROWS else 0.5)
+                floor = sd * (0.95 if dataset.size <= _PILOT_ROWS else 0.5)
                 floored = replace(Bounded(1.5 * sd, floor, 1e12 * sd), implicit=True)
                 found = replace(found, noise=floored)
             noise = block.noise if block.exact_rows else found.noise
@@ -130,72 +128,55 @@ class _Sparse(Process):
             inducing = start(inducing, cluster_centers(scales, lengths, self.count))
         return replace(self, inducing=replace(inducing, stride=lengths))
 
-    def _rows(
-        self, summary: Summary, sites: Sites, scale: Array, noise: Array
-    ) -> tuple[Array, ...]:
-        """For one output: the design [V; H], the variance that weights each row, and the variance
-        that is left out of both."""
-        features, variance, missed = summary.features(self.kernel, sites)
-        features, missed = scale * features, scale**2 * missed
-        floor = scale**2 * summary.jitter * jnp.where(variance > 0, variance, jnp.max(variance))
-        noise = jnp.maximum(noise, floor)
-        if self._trend is not None:
-            features = jnp.concatenate([features, dense_design(self._trend.basis, sites)])
-        return (
-            (features, noise, missed)
-            if self._is_variational
-            else (features, noise + missed, 0 * missed)
-        )
+    def _summary(self) -> Summary:
+        return Summary.of(self.kernel, self.inducing.reshape(self.count, -1))
 
-    def _map_outputs(self, dataset: Dataset, function: Any) -> tuple[Summary, Any]:
-        """`function(streams, prior)` for each output, where `prior` is that of a basis mean."""
+    def _map_outputs(self, summary: Summary, dataset: Dataset, function: Any) -> Any:
+        """`function(output, rows)` for each output's `SparseRows`."""
         rows, scales = dataset.rows(), self._output_scales(dataset.dtype)
-        summary = Summary.of(self.kernel, self.inducing.reshape(self.count, -1))
-        size = self.count + (0 if self._trend is None else self._trend.basis._size(dataset.inputs))
 
         def of_output(output: Array, scale: Array, *per_row: Array) -> Any:
-            prior = (
-                Prior(flat=False)
-                if self._trend is None
-                else self._trend._prior(dataset.inputs, output)
-            )
+            trend = self._trend
+            prior = Prior(flat=False) if trend is None else trend._prior(dataset.inputs, output)
+            groups = tuple(zip(rows.sites, *map(rows.split, per_row), strict=True))
+            return function(output, SparseRows(self, summary, scale, prior, groups))
 
-            def chunk(sites: Sites, residual: Array, noise: Array, seen: Array) -> Chunk:
-                design, variance, missed = self._rows(summary, sites, scale, noise)
-                if prior.mean is not None:
-                    residual -= prior.mean @ design[self.count :]
-                if prior.root is not None:
-                    design = design.at[self.count :].set(prior.root.T @ design[self.count :])
-                weight = jnp.where(seen, jax.lax.rsqrt(variance), 0)
-                terms = jnp.log(2 * math.pi * variance) + missed / variance
-                return Chunk(
-                    Design(design).scaled(weight),
-                    residual * weight,
-                    -jnp.sum(terms, where=seen) / 2,
-                )
-
-            streams = tuple(
-                stream_over(sites, arrays, chunk, size, size * sites.evaluations)
-                for sites, *arrays in zip(rows.sites, *map(rows.split, per_row), strict=True)
-            )
-            return function(streams, prior)
-
-        residual = self._residual(rows)
-        per_row = residual.T, dataset.noise_variance().T, rows.observed.T
-        return summary, map_leading(
-            of_output, np.arange(len(scales), dtype=np.int32), scales, *per_row
-        )
+        per_row = self._residual(rows).T, dataset.noise_variance().T, rows.observed.T
+        return map_leading(of_output, np.arange(len(scales), dtype=np.int32), scales, *per_row)
 
     def _log_evidence(self, dataset: Dataset) -> Float[Array, ""]:
-        def evidence(streams: tuple[Stream, ...], prior: Prior) -> Array:
-            return log_integral(streams, prior.flat * (streams[0].size - self.count))
+        def evidence(_: Array, rows: SparseRows) -> Array:
+            if not self._is_variational:
+                return log_integral(rows.streams(), rows.flat_tail)
+            raw = rows.streams(whitened=False)
+            return collapsed_bound(rows.streams(), rows.flat_tail, raw, rows.summary.whitening)
 
-        return jnp.sum(self._map_outputs(dataset, evidence)[1])
+        return jnp.sum(self._map_outputs(self._summary(), dataset, evidence))
+
+    def _can_extend(self, solution: Any, rows: int) -> bool:
+        return solution.is_cheaper_to_extend(rows, solution.width)
+
+    def _extended(self, solution: Any, dataset: Dataset) -> SparseSolution:
+        plain, dataset = resolve((self, dataset), dataset.dtype)
+        if plain._trend is not None:
+            # The solution holds the mean's prior, and its coefficients as they are.
+            plain = replace(plain, mean=replace(plain.mean, prior_cov="flat"))
+
+        def extend(output: Array, rows: SparseRows) -> Any:
+            before = Prior(solution.coef[output], solution.root[output], flat=False)
+            weights = solve_weights(rows.streams(), before)
+            evidence = weights.log_volume - weights.misfit / 2
+            return evidence, weights.mean, weights.root, weights.determined
+
+        found = self._solution(
+            solution.summary, plain._map_outputs(solution.summary, dataset, extend)
+        )
+        return replace(found, log_evidence=solution.log_evidence + found.log_evidence)
 
     def _solve(self, dataset: Dataset) -> SparseSolution:
-        def condition(streams: tuple[Stream, ...], prior: Prior) -> Any:
-            flat_tail = prior.flat * (streams[0].size - self.count)
-            weights = solve_weights(streams, Prior(flat=False, flat_tail=flat_tail))
+        def condition(_: Array, rows: SparseRows) -> Any:
+            prior = rows.prior
+            weights = solve_weights(rows.streams(), Prior(flat=False, flat_tail=rows.flat_tail))
             mean, root, tail = weights.mean, weights.root, slice(self.count, None)
             if prior.root is not None:
                 mean, root = (a.at[tail].set(prior.root @ a[tail]) for a in (mean, root))
@@ -207,8 +188,11 @@ class _Sparse(Process):
             return evidence, mean, root, weights.determined
 
         plain, resolved = resolve((self, dataset), dataset.dtype)
-        summary, (evidence, coef, root, determined) = plain._map_outputs(resolved, condition)
-        trend = None
+        summary = plain._summary()
+        return self._solution(summary, plain._map_outputs(summary, resolved, condition))
+
+    def _solution(self, summary: Summary, per_output: tuple[Array, ...]) -> SparseSolution:
+        (evidence, coef, root, determined), trend = per_output, None
         if self._trend is not None:
             trend = Expansion(
                 self._trend.basis, coef[:, self.count :], root[:, self.count :], determined

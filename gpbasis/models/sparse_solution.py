@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpbasis.bases.base import dense_design
 from gpbasis.core.component import replace
-from gpbasis.core.linalg import factorize, solve
+from gpbasis.core.jitter import factorize
+from gpbasis.core.lapack import solve
 from gpbasis.core.storable import storable
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.tiled import Tiled
@@ -36,7 +37,7 @@ class Summary(eqx.Module):
     def of(cls, kernel: Kernel, points: Array) -> Self:
         # Unlike an exact GP's, this jitter starts above rounding. Any less lets VᵀV exceed K, and
         # a fit that draws two points together would meet a jump in the evidence.
-        least = 10 * len(points) * float(jnp.finfo(points.dtype).eps)
+        least = min(10 * len(points), 200 + 2 * len(points)) * float(jnp.finfo(points.dtype).eps)
         covariance = block(kernel, points, points)
         size = jnp.diagonal(covariance)
         factor, more = factorize(Tiled.from_dense(covariance + jnp.diag(least * size), size))
@@ -125,6 +126,3 @@ class SparseSolution(ProcessSolution[Any]):
         if self.trend is not None and np.isfinite(np.asarray(self.summary.whitening)).all():
             self.trend.verify(dataset)
         self.prior._require_finite(self.log_evidence)
-        for block_of_data in dataset.blocks:
-            if block_of_data.op is not None:
-                self.check_sites(block_of_data._clean_sites())

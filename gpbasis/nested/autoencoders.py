@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from gpbasis.core.arrays import as_count
+from gpbasis.core.compiling import compiled
 from gpbasis.core.precision import boundary, to_host
 from gpbasis.core.storable import storable
 from gpbasis.core.streaming import map_chunks
@@ -20,7 +21,14 @@ from gpbasis.inference.descent import Descent, annealed_adam
 from gpbasis.inference.engines import OneDevice
 from gpbasis.inference.fitting import run
 from gpbasis.inference.search import Settings
-from gpbasis.nested.perceptron import as_seed, as_widths, forward, layer_sizes, random_weights
+from gpbasis.nested.perceptron import (
+    as_key,
+    as_seed,
+    as_widths,
+    forward,
+    layer_sizes,
+    random_weights,
+)
 from gpbasis.nested.reduction import as_table, by_rows
 from gpbasis.operators.sites import Sites
 
@@ -87,7 +95,7 @@ class Autoencoder:
         return frame.center[None] + frame.scale[None] * self._decode(codes)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(compiled, static_argnums=0)
 def _apply(half: Any, coder: Autoencoder, sites: Sites) -> Array:
     return map_chunks(lambda part: half(coder, part.x), sites, max(coder._shapes()[0]))
 
@@ -124,7 +132,7 @@ def autoencoder(
     if rank > table.shape[1]:
         raise ValueError(f"rank is {rank}, but x has only {table.shape[1]} column(s).")
     steps = as_count(steps, "steps")
-    settings = Settings(annealed_adam(steps), steps, 0, jax.random.wrap_key_data(as_seed(key)))
+    settings = Settings(annealed_adam(steps), steps, 0, as_key(as_seed(key)))
     return _trained(table, rank, as_widths(widths), labels, settings, progress)
 
 

@@ -23,7 +23,7 @@ from gpbasis.kernels.base import Kernel, with_starts
 from gpbasis.kernels.stationary import RBF
 from gpbasis.models.base import Model, WarmUp
 from gpbasis.models.sparse import VFE
-from gpbasis.models.sparse_solution import SparseSolution, Summary
+from gpbasis.models.sparse_solution import SparseSolution
 from gpbasis.models.survey import Survey
 from gpbasis.nested.deep_solution import (
     COMPONENTS,
@@ -64,8 +64,7 @@ class Belief(Component):
         return squares / 2 - jnp.sum(self.log_diagonal)
 
     def solution(self, process: VFE) -> SparseSolution:
-        plain, zero = resolve(process, self.mean.dtype), jnp.zeros((), self.mean.dtype)
-        summary = Summary.of(plain.kernel, plain.inducing.reshape(plain.count, -1))
+        summary, zero = resolve(process, self.mean.dtype)._summary(), jnp.zeros((), self.mean.dtype)
         weights = self.mean @ summary.whitening
         return SparseSolution(zero, zero, process, None, summary, self.mean, self.root(), weights)
 

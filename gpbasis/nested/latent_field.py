@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from gpbasis import plotting, priors
 from gpbasis.core.arrays import as_count, in_one_precision
+from gpbasis.core.compiling import compiled
 from gpbasis.core.component import replace
 from gpbasis.core.parameters import (
     Hyperparameter,
@@ -122,7 +123,7 @@ class LatentField(Field):
 
 
 @boundary
-@jax.jit
+@compiled
 def _values(points: Array, field: LatentField) -> Array:
     field = resolve(field, points.dtype)
     logarithm = field.weights @ field._terms(jax.vmap(field._frame())(points))

@@ -21,11 +21,12 @@ from gpbasis import priors
 from gpbasis.bases.base import Basis, Terms, dense_design
 from gpbasis.bases.polynomials import Linear
 from gpbasis.core.component import replace
+from gpbasis.core.evidence import log_integral
 from gpbasis.core.parameters import Fixed, as_positive, start
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.streams import Chunk, Design
 from gpbasis.core.trees import freeze, resolve
-from gpbasis.core.weights import Prior, log_integral
+from gpbasis.core.weights import Prior
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.scales import Guess, Standardizer
 from gpbasis.models.base import WarmUp, initialized
@@ -222,20 +223,19 @@ class Network(LinearModel):
             def chunk(sites: Sites, y: Array, weight: Array) -> Chunk:
                 terms, seen = dense_design(basis, sites), weight > 0
                 tally = jnp.sum(jnp.log(jnp.where(seen, weight / math.sqrt(2 * math.pi), 1)))
-                return Chunk(
-                    Design(terms * sd[:, None]).scaled(weight), (y - mean @ terms) * weight, tally
-                )
+                design = Design(terms * sd[:, None]).scaled(weight)
+                return Chunk(design, (y - mean @ terms) * weight, tally)
 
-            parts = zip(rows.sites, rows.split(y), rows.split(weight), strict=True)
-            size = len(sd)
-            return -log_integral(
-                tuple(stream_over(s, own, chunk, size, size * s.evaluations) for s, *own in parts),
-                0,
-            )
+            parts, size = zip(rows.sites, rows.split(y), rows.split(weight), strict=True), len(sd)
+            chunks = (stream_over(s, own, chunk, size, size * s.evaluations) for s, *own in parts)
+            return -log_integral(tuple(chunks), 0)
 
         if sum(dataset.exact_rows()):
             return -super()._log_evidence(dataset)
         return jnp.sum(self._per_output(dataset, of_evidence))
+
+    def _can_extend(self, solution: Any, rows: int) -> bool:
+        return self.hessian == _DEFAULT and super()._can_extend(solution, rows)
 
     def _log_evidence(self, dataset: Dataset) -> Float[Array, ""]:
         return self._solve(dataset).log_evidence

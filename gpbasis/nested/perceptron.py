@@ -24,8 +24,12 @@ def as_seed(key: Any) -> Any:
     """A key as plain integers, which a model can hold and a file can store."""
     if not hasattr(key, "dtype"):
         raise TypeError(f"key must be like jax.random.key(0), but is {key!r}.")
-    seed = jax.random.key_data(key)
+    seed = jax.random.key_data(key)[-2:]
     return seed if is_traced(seed) else np.array(seed)
+
+
+def as_key(seed: Any) -> Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
 def layer_sizes(widths: Sequence[int]) -> list[int]:
@@ -35,7 +39,7 @@ def layer_sizes(widths: Sequence[int]) -> list[int]:
 
 def random_weights(seed: Any, shape: tuple[int, ...], dtype: Any) -> Array:
     # One stream serves both precisions, so that they start from the same network.
-    return jax.random.normal(jax.random.wrap_key_data(seed), shape, jnp.float32).astype(dtype)
+    return jax.random.normal(as_key(seed), shape, jnp.float32).astype(dtype)
 
 
 def forward(weights: Float[Array, " p"], widths: Sequence[int], x: Array) -> Array:

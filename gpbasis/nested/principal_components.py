@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from gpbasis.bases.polynomials import Linear
+from gpbasis.core.compiling import compiled
 from gpbasis.core.eigen import leading_eigenpairs
 from gpbasis.core.memory import require_memory
 from gpbasis.core.precision import boundary, to_host
@@ -138,14 +139,14 @@ def _analysis(table: np.ndarray, kernel: Kernel, rank: int, labels: Labels) -> K
     return KernelPCA(kernel, *summary, table, weights, averages @ weights, labels)
 
 
-@jax.jit
+@compiled
 def _started_matrix(table: Array, kernel: Kernel) -> tuple[Kernel, Array]:
     everywhere, one = jnp.ones(len(table), bool), jnp.ones((), table.dtype)
     kernel = with_starts(kernel, Scales(table, table, everywhere, everywhere, one, Guess(), True))
     return kernel, block(resolve(kernel, table.dtype), table, table)
 
 
-@jax.jit
+@compiled
 def _project(analysis: KernelPCA, sites: Sites) -> Array:
     kernel = resolve(analysis.kernel, sites.x.dtype)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gpbasis.core.arrays import as_count, as_real, name_rows
-from gpbasis.core.precision import is_traced, to_host
+from gpbasis.core.arrays import as_count, as_real, check_finite
+from gpbasis.core.precision import is_traced
 from gpbasis.core.streaming import call_in_batches
 from gpbasis.data.labels import Labels
 from gpbasis.data.points import as_queries, as_site_array
@@ -21,12 +21,11 @@ def as_table(x: Any, rank: Any) -> tuple[np.ndarray, int, Labels]:
         )
     if 0 in table.shape:
         raise ValueError(f"x has no rows or no columns: its shape is {table.shape}.")
-    if not (finite := np.isfinite(table)).all():
-        raise ValueError(f"x is NaN or infinite in {name_rows(~finite)}.")
+    check_finite(table, True, "x")
     return table, as_count(rank, "rank", least=1), Labels.of(x)
 
 
 def by_rows(function: Callable[[Sites], Any], x: Any, columns: int, dtype: np.dtype) -> Any:
     sites, single = as_queries(x, None, columns, dtype)
-    result = to_host(call_in_batches(function, sites))
+    result = call_in_batches(function, sites)
     return result[0] if single else result

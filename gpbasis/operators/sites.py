@@ -23,6 +23,8 @@ def is_row_data(node: Any) -> bool:
 
 
 def per_row_values(op: LinearOperator | None) -> list[Any]:
+    if op is None:
+        return []
     return [node.values for node in jax.tree.leaves(op, is_leaf=is_row_data) if is_row_data(node)]
 
 

@@ -28,10 +28,18 @@ class Fingerprint(Encoder):
     def __init__(self) -> None:
         super().__init__()
         self._hash, self.has_own_code = hashlib.sha256(), False
+        # The first member to hold each set of a user's functions.
+        self.with_own_code: dict[Any, Dataset] = {}
 
     def add(self, obj: Any) -> "Fingerprint":
         self._hash.update(json.dumps(self(obj, "")).encode())
         return self
+
+    def add_member(self, index: int, count: int, dataset: Dataset) -> None:
+        self.has_own_code = False
+        if self.add((index, count, dataset.blocks)).has_own_code:
+            functions = jax.tree.structure([(b.noise, b.op) for b in dataset.blocks])
+            self.with_own_code.setdefault(functions, dataset)
 
     def text(self) -> str:
         return self._hash.hexdigest()

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gpbasis.core.component import replace
+from gpbasis.core.component import replace, take
 from gpbasis.core.tables import Table, Tabulated
 from gpbasis.inference.batch.fits import Fits, over_stack
-from gpbasis.inference.batch.mapping import stack, take
-from gpbasis.inference.batch.stacks import Stack, with_used
+from gpbasis.inference.batch.stacks import Stack, used_entries
 from gpbasis.inference.curvature import Curvature, curvature, hyperparameters_only, spread
 from gpbasis.inference.error_bars import Laplace, keyed_parameters, laplace_of, standard_errors
 from gpbasis.models.base import Problem
@@ -69,7 +68,7 @@ def laplace_of_batch(fits: Fits) -> Laplaces:
         used = found.dataset.used
         if take(found.dataset, 0).outputs:
             members = (take(found.dataset, place) for place in range(len(found.members)))
-            used = stack([with_used(d.without_constant_outputs(d)).used for d in members])
+            used = used_entries(members, in_search=True)
         derivatives = over_stack(found, _curvature, used)
         gaussian = spread(derivatives)
         parameters = keyed_parameters(hyperparameters_only(found.model, found.dataset))

@@ -10,15 +10,14 @@ import jax
 import numpy as np
 
 from gpbasis.core.arrays import as_real
+from gpbasis.core.component import stack, take
 from gpbasis.core.precision import boundary
 from gpbasis.core.storable import storable
 from gpbasis.core.tables import Table, Tabulated
-from gpbasis.data.dataset import Dataset
-from gpbasis.data.padding import padded
-from gpbasis.inference.batch.mapping import Mapper, stack, take
+from gpbasis.inference.batch.mapping import Mapper
 from gpbasis.inference.batch.stacks import Stack
 from gpbasis.inference.result import Fit, params_of
-from gpbasis.models.base import Model, Problem, verified_posterior
+from gpbasis.models.base import Problem, solved
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.prediction import Prediction
 
@@ -69,7 +68,7 @@ class Fits(Tabulated, Sequence):
         found = self._stacks[which]
         model, dataset = found.problem(place)
         steps = int(found.steps[place])
-        posterior = _posterior(dataset, model, found.lengths)
+        posterior = solved(dataset, model, lengths=found.lengths)
         return Fit(posterior, bool(found.converged[place]), steps, found.history[place, :steps])
 
     @functools.cached_property
@@ -215,11 +214,3 @@ def _predict(member: tuple[Problem, Any], noise: bool) -> tuple[Any, Any]:
     (model, dataset), x = member
     prediction = Posterior(model, dataset, model._solve(dataset), None).predict(x, noise=noise)
     return prediction.mean, prediction.var
-
-
-_solve = jax.jit(lambda model, dataset: model._solve(dataset))
-
-
-@boundary
-def _posterior(dataset: Dataset, model: Model, lengths: Any) -> Posterior:
-    return verified_posterior(model, dataset, _solve(model, padded(dataset, lengths)), lengths)

@@ -9,15 +9,17 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 import threadpoolctl
 from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
 
 from gpbasis.core.arrays import name_rows
-from gpbasis.core.component import replace
-from gpbasis.core.precision import is_traced
+from gpbasis.core.precision import boundary, is_traced
+from gpbasis.core.trees import resolve
 from gpbasis.data.dataset import Dataset
+from gpbasis.data.fields import Field
 from gpbasis.data.labels import Labels
 from gpbasis.data.padding import Lengths, padded
 from gpbasis.inference.batch.checkpoints import Checkpoint, Fingerprint, optimizer_signature
@@ -78,10 +80,9 @@ def fit_batch(
     def member(index: int) -> Dataset:
         """Its columns are in the order of the first member that had the same ones."""
         dataset = prepare(model, members[index])
-        labels = orders.setdefault(frozenset(dataset.x_labels.names), dataset.x_labels)
-        if labels.names == dataset.x_labels.names:
-            return dataset
-        return replace(dataset, blocks=tuple(b._in_order(labels, Labels()) for b in dataset.blocks))
+        return dataset.in_order(
+            orders.setdefault(frozenset(dataset.x_labels.names), dataset.x_labels)
+        )
 
     errors: dict[int, str] = {}
     fingerprint = None if checkpoint is None else Fingerprint()
@@ -141,20 +142,30 @@ def _valid_members(
     for index in range(count):
         try:
             dataset = member(index)
+            if any(callable(b.noise) and not isinstance(b.noise, Field) for b in dataset.blocks):
+                _try_noise(dataset)
         except (ValueError, TypeError, MemoryError) as error:
             errors[index] = str(error)
             continue
         if fingerprint is not None:
-            fingerprint.add((index, count, dataset.blocks))
+            fingerprint.add_member(index, count, dataset)
         yield index, dataset
+
+
+@boundary
+def _try_noise(dataset: Dataset) -> None:
+    """A function that fails once it is compiled would take the whole stack with it."""
+    blocks = [block for block in dataset.blocks if callable(block.noise)]
+    own = Dataset([block for block in blocks if not isinstance(block.noise, Field)])
+    jax.eval_shape(lambda own: resolve(own, own.dtype).noise_variance(), own)
 
 
 def _job(model: Model, data: Fingerprint, first: Dataset, settings: Settings) -> dict[str, Any]:
     """What makes a job this one, keyed by how a refusal names a difference."""
     of_model, evidence = Fingerprint().add(model), []
-    if of_model.has_own_code or data.has_own_code:
+    for dataset in data.with_own_code.values() or [first] * of_model.has_own_code:
         with contextlib.suppress(ValueError):
-            evidence = [float(model.log_evidence(first.as_given(first.blocks)))]
+            evidence.append(float(model.log_evidence(dataset.as_given(dataset.blocks))))
     return {
         "other data": data.text(),
         "another model": of_model.text(),

@@ -1,7 +1,6 @@
 """Running one function for each member of a stack: in turn on a CPU, and all at once elsewhere."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,21 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from gpbasis.core.compiling import compiled
+from gpbasis.core.component import take
+
 AXIS = "gpbasis_members"
 
 
 def runs_in_turn() -> bool:
     return jax.default_backend() == "cpu"
-
-
-def stack(trees: Sequence[Any]) -> Any:
-    structure = jax.tree.structure(trees[0])
-    columns = zip(*map(jax.tree.leaves, trees), strict=True)
-    return structure.unflatten(map(np.stack, columns))
-
-
-def take(stacked: Any, index: Any) -> Any:
-    return jax.tree.map(lambda array: array[index], stacked)
 
 
 class Mapper(NamedTuple):
@@ -65,11 +57,12 @@ class Mapper(NamedTuple):
             inputs = jax.tree.map(
                 lambda a: jax.make_array_from_callback(a.shape, sharding, a.__getitem__), inputs
             )
-        results = _mapped(function, static, self.in_turn, self.mesh, *inputs, shared)
+        with jax.set_mesh(self.mesh):
+            results = _mapped(function, static, self.in_turn, self.mesh, *inputs, shared)
         return take(jax.device_get(results), np.argsort(member)[:count])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(compiled, static_argnums=(0, 1, 2, 3))
 def _mapped(
     function: Any,
     static: tuple,

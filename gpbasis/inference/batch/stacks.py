@@ -1,19 +1,21 @@
 """Fitting a stack of members that have one shape."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpbasis.core.component import replace
+from gpbasis.core.component import replace, stack, take
 from gpbasis.core.precision import boundary
 from gpbasis.core.storable import storable
-from gpbasis.core.trees import partition, tie
+from gpbasis.core.trees import keep_originals, partition, tie
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.padding import Lengths, common_lengths, layout_of, padded, unpadded
-from gpbasis.inference.batch.mapping import Mapper, stack, take
+from gpbasis.inference.batch.mapping import Mapper
 from gpbasis.inference.descent import Descent, advance
 from gpbasis.inference.objective import Objective
 from gpbasis.inference.search import (
@@ -24,6 +26,7 @@ from gpbasis.inference.search import (
     warmed_up,
     worth_descending,
 )
+from gpbasis.inference.second_start import MARGIN, second_problem
 from gpbasis.models.base import Model, Problem
 
 # Where members run at once, those that have finished leave after this many steps.
@@ -53,6 +56,15 @@ class Stack:
     def dtype(self) -> np.dtype:
         return self.dataset.dtype
 
+    @property
+    def loss(self) -> np.ndarray:
+        return self.history[np.arange(len(self.steps)), self.steps - 1]
+
+    def only(self, places: np.ndarray) -> "Stack":
+        arrays = {name: v for name, v in vars(self).items() if name not in ("lengths", "labels")}
+        labels = self.labels and [self.labels[place] for place in places]
+        return Stack(**take(arrays, places), lengths=self.lengths, labels=labels)
+
     def problem(self, place: Any) -> Problem:
         model, dataset = take((self.model, self.dataset), (place, ...))
         dataset = unpadded(dataset, self.counts[place])
@@ -66,7 +78,24 @@ class Stack:
 def fit_members(
     problems: dict[int, Problem], lengths: Lengths, settings: Settings, mapper: Mapper
 ) -> tuple[list[Stack], dict[int, str]]:
-    """The stacks of fitted members, and why any others have none."""
+    """The stacks of fitted members, and why any others have none. A later stack overrides."""
+    stacks, errors = _fit_once(problems, lengths, settings, mapper)
+    again, losses = {}, {}
+    for found in stacks:
+        for place, member in enumerate(found.members.tolist()):
+            other = second_problem(*problems[member], found.log_evidence[place], settings)
+            if other is not None and member not in errors:
+                again[member], losses[member] = other, found.loss[place]
+    for found in _fit_once(again, lengths, settings, mapper)[0] if again else ():
+        before = np.array([losses[member] for member in found.members])
+        if (better := (found.loss < before - MARGIN) & np.isfinite(found.log_evidence)).any():
+            stacks.append(found.only(np.flatnonzero(better)))
+    return stacks, errors
+
+
+def _fit_once(
+    problems: dict[int, Problem], lengths: Lengths, settings: Settings, mapper: Mapper
+) -> tuple[list[Stack], dict[int, str]]:
     size = max(dataset.size for _, dataset in problems.values())
 
     def fit_pilots(pilots: list[Problem]) -> list[Any]:
@@ -111,9 +140,11 @@ def _fit_by_shape(
     return stacks
 
 
-def with_used(dataset: Dataset) -> Dataset:
-    """Which entries count, spelled out so that all members have one structure."""
-    return replace(dataset, used=tuple(dataset._used())) if dataset.outputs else dataset
+def used_entries(datasets: Iterable[Dataset], *, in_search: bool) -> Any:
+    """Which entries of each member count, spelled out so that they stack. A search leaves out
+    outputs that never vary."""
+    kept = (d.without_constant_outputs(d) if in_search else d for d in datasets)
+    return stack([tuple(dataset._used()) for dataset in kept])
 
 
 @boundary
@@ -122,14 +153,11 @@ def _fit_stack(first: Dataset, problems: list[Problem], settings: Settings, mapp
     objective, starts, rows = mapper(_starts, given, (settings.key,), (settings.restarts,))
     whole = searched = objective
     if first.outputs:
+        datasets = [dataset for _, dataset in problems]
         whole, searched = (
-            replace(objective, dataset=replace(objective.dataset, used=stack(used)))
-            for used in (
-                [with_used(dataset).used for _, dataset in problems],
-                [with_used(d.without_constant_outputs(d)).used for _, d in problems],
-            )
+            replace(objective, dataset=replace(objective.dataset, used=used))
+            for used in (used_entries(datasets, in_search=flag) for flag in (False, True))
         )
-
     guesses, each = starts.shape[1] - settings.restarts, np.arange(len(starts))
     losses = mapper(_losses, (searched, starts), (np.int32(guesses),))[0][:, :guesses]
     chosen = worth_descending(losses, problems[0][0]._rival_ranks, settings.restarts)
@@ -146,11 +174,8 @@ def _fit_stack(first: Dataset, problems: list[Problem], settings: Settings, mapp
 
 def _with_given_knowledge(fitted: Problem, given: Problem) -> Problem:
     """`fitted`, with the given arrays wherever nothing trains: a device may have rounded them."""
-    known = dict(jax.tree.leaves_with_path(given))
-    trains = jax.tree.leaves_with_path(partition(fitted)[0])
-    for path, _ in trains:
-        known.pop(path, None)
-    model, dataset = tie(jax.tree.map_with_path(lambda path, leaf: known.get(path, leaf), fitted))
+    trained, rest = partition(fitted)
+    model, dataset = tie(eqx.combine(trained, keep_originals(rest, given)))
     return model, replace(dataset, used=given[1].used)
 
 

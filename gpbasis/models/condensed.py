@@ -1,0 +1,94 @@
+"""A linear model whose many rows are reduced, once, to a few with the same evidence."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from gpbasis.core.compiling import compiled
+from gpbasis.core.component import replace
+from gpbasis.core.minimum import triangular_rows
+from gpbasis.core.streaming import map_leading
+from gpbasis.core.streams import Chunk, Design, Stream
+from gpbasis.core.trees import resolve, trains
+from gpbasis.data.dataset import Dataset, Rows
+from gpbasis.data.noise import scales_as_one
+from gpbasis.data.observations import Obs
+from gpbasis.models.base import Model, Problem
+from gpbasis.models.linear import LinearModel, NoisyRows
+
+# With fewer entries in the design, a pass over the rows costs little more than a step without.
+_FEWEST_ENTRIES = 2**17
+
+
+class _Condensed(LinearModel):
+    """For each block and output: its weighted rows as a triangle, their count and log variance,
+    and the noise variance that its first row then had. The data are those first rows."""
+
+    blocks: tuple[tuple[Array, ...], ...] = ()
+
+    def _noisy_rows(
+        self, rows: Rows, output: Array, y: Array, variance: Array, noisy: Array
+    ) -> NoisyRows:
+        streams, count, log_variance = [], 0, 0
+        ends = np.cumsum([len(block[3]) for block in self.blocks])
+        for (triangles, counts, logarithms, before), now in zip(
+            self.blocks, jnp.split(variance, ends[:-1]), strict=True
+        ):
+            growth = jnp.where(counts[output] > 0, now.sum() / before[:, output].sum(), 1)
+            columns = triangles[output].T * jax.lax.rsqrt(growth)
+            size = len(columns) - 1
+            streams.append(Stream(lambda c: Chunk(Design(c[:-1]), c[-1]), columns[None], size))
+            count += counts[output]
+            log_variance += logarithms[output] + counts[output] * jnp.log(growth)
+        return NoisyRows(tuple(streams), count, log_variance)
+
+
+def condensed(model: Model, dataset: Dataset) -> Problem:
+    """A problem with the same parameters and objective, whose steps take no pass over the rows.
+
+    There is one if the parameters only scale each block's noise, or shape the prior.
+    """
+    if type(model) is not LinearModel or model.basis._cells() is not None:
+        return model, dataset
+    size, blocks = model.basis._size(dataset.inputs), dataset.blocks
+    if (
+        dataset.size < max(_FEWEST_ENTRIES / size, 8 * size * len(blocks))
+        or trains((model.basis, [b.op for b in blocks]))
+        or any(b.exact_rows or not scales_as_one(b.noise, b.y.shape, b.components) for b in blocks)
+    ):
+        return model, dataset
+    firsts = list(map(_first_row, blocks))
+    if not all(first.mask.all() for first in firsts):
+        return model, dataset
+    nothing = (None,) * len(blocks)
+    stubs = replace(dataset, blocks=tuple(firsts), used=nothing, kept=nothing)
+    reduced = _reduce(model, dataset, stubs)
+    return replace(_Condensed(model.basis, "flat"), **vars(model), blocks=reduced), stubs
+
+
+def _first_row(block: Obs) -> Obs:
+    """The first of the rows in which most is observed."""
+    seen = block._observed_points()
+    row = seen[np.argmax(block.mask[seen].reshape(len(seen), -1).sum(axis=1))]
+    return block._map_rows(lambda array: array[row : row + 1])
+
+
+@compiled
+def _reduce(model: LinearModel, dataset: Dataset, stubs: Dataset) -> tuple[Any, ...]:
+    model, dataset, stubs = resolve((model, dataset, stubs), dataset.dtype)
+
+    def of_block(index: int) -> tuple[Array, ...]:
+        rows = dataset.block(index).rows()
+
+        def of_output(output: Array, *per_row: Array) -> tuple[Array, ...]:
+            (stream,), count, log_variance = model._noisy_rows(rows, output, *per_row)
+            return triangular_rows(stream), count, log_variance
+
+        per_row = rows.values.T, dataset.block(index).noise_variance().T, rows.observed.T
+        outputs = np.arange(rows.values.shape[1], dtype=np.int32)
+        return *map_leading(of_output, outputs, *per_row), stubs.block(index).noise_variance()
+
+    return tuple(map(of_block, range(len(dataset.blocks))))
