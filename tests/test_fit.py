@@ -84,7 +84,10 @@ def test_progress_bar(capsys):
 
 
 def test_restarts_escape_a_bad_start_and_repeat():
-    model, data = gb.GP(kernels.RBF(3.0)), gb.Obs(U, np.sin(5 * U) + Y / 20, noise=gb.Positive(1.0))
+    model, data = (
+        gb.GP(kernels.RBF(gb.Bounded(3.0, 0.01, 100.0))),
+        gb.Obs(U, np.sin(5 * U) + Y / 20, noise=gb.Positive(1.0)),
+    )
     first, second = (gb.fit(model, data, restarts=20) for _ in range(2))
     assert first.log_evidence > gb.fit(model, data).log_evidence + 20
     assert_array_equal(first.history, second.history)
@@ -163,3 +166,31 @@ def test_any_output_may_show_the_period():
     assert_allclose(
         gb.fit(gb.GP(kernels.Periodic()), gb.Obs(t, y)).params["kernel.period"], 1.7, rtol=0.01
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [
+        gb.GP(kernels.RBF()),
+        gb.VFE(kernels.RBF(), gb.Fixed(np.linspace(0, 5, 9))),
+        gb.LinearModel(gb.bases.Legendre(8)),
+    ],
+    ids=["GP", "VFE", "LinearModel"],
+)
+def test_a_gradient_passes_through_the_fit(model, x64):
+    u, y, _, _ = dense.wiggle()
+    direction = np.random.default_rng(1).normal(size=60)
+
+    def sd(step):
+        return gb.fit(model, gb.Obs(u, y + step[0] * direction)).predict(5.5).std
+
+    expected = dense.gradient(sd, np.zeros(1), 2e-3)
+    assert_allclose(jax.grad(sd)(np.zeros(1)), expected, rtol=0.01)
+
+
+@pytest.mark.slow
+def test_a_fit_that_stops_early_has_no_derivative(x64):
+    u, y, _, _ = dense.wiggle()
+    slope = jax.grad(lambda y: gb.fit(gb.GP(kernels.RBF()), gb.Obs(u, y), steps=2).params["noise"])
+    assert np.isnan(slope(y)).all()

@@ -183,15 +183,20 @@ def test_projection_of_outputs_in_different_units():
 
 
 @slow
-@pytest.mark.parametrize(
-    ("n", "amplitude", "dtype", "limit"),
-    [(20, 1.0, np.float64, 1e-6), (20, 1e6, np.float64, 1e-6), (200, 1.0, np.float32, 1e-2)],
-)
-def test_a_prior_interpolates_through_a_singular_radial_basis(n, amplitude, dtype, limit):
-    x = np.linspace(0, 1, n, dtype=dtype)
-    y, basis = dtype(amplitude) * np.sin(3 * x), bases.Radial(x, kernels.RBF(1.0, amplitude))
+@pytest.mark.parametrize("amplitude", [1.0, 1e6])
+def test_a_prior_interpolates_through_a_singular_radial_basis(amplitude):
+    x = np.linspace(0, 1, 20)
+    y, basis = amplitude * np.sin(3 * x), bases.Radial(x, kernels.RBF(1.0, amplitude))
     posterior = gb.LinearModel(basis).condition(gb.Obs(x, y, noise=0.0))
-    assert np.abs(posterior(x) - y).max() < limit * amplitude
+    assert np.abs(posterior(x) - y).max() < 1e-6 * amplitude
+
+
+@slow
+def test_exact_rows_beyond_a_basis_in_float32_are_refused():
+    x = np.linspace(0, 1, 200, dtype=np.float32)
+    model = gb.LinearModel(bases.Radial(x, kernels.RBF(1.0, 1.0)))
+    with pytest.raises(ValueError, match=r"a noise above 0.*better-conditioned"):
+        model.condition(gb.Obs(x, np.sin(3 * x), noise=0.0))
 
 
 @slow

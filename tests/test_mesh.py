@@ -60,3 +60,13 @@ def test_an_exact_gp_refuses_a_mesh():
     mesh = jax.make_mesh((1,), ("devices",))
     with pytest.raises(TypeError, match="FITC"):
         gb.fit(mesh_job.MODELS["batch"], mesh_job.rows(9), mesh=mesh)
+
+
+@slow
+def test_the_callers_own_mesh_may_be_set():
+    mesh, model = jax.make_mesh((1,), ("devices",)), gb.LinearModel(gb.bases.Legendre(2))
+    data = gb.Obs(range(9), [0, 2, 3, 9, 17, 24, 37, 48, 65])
+    expected = gb.fit(model, data).log_evidence
+    with jax.set_mesh(mesh):
+        found = gb.fit(model, data, mesh=mesh), gb.fit_batch(model, [data], mesh=mesh)[0]
+        assert_allclose([fit.log_evidence for fit in found], expected)

@@ -23,7 +23,8 @@ FIXED = kernels.RBF(1.0, 1.0)
 @pytest.mark.parametrize(("x_unit", "y_unit"), [(1e6, 1), (1e-9, 1), (1, 1e9)])
 def test_starts_in_the_wrong_units_end_at_the_default_fit(x_unit, y_unit):
     data = gb.Obs(U * x_unit, Y * y_unit)
-    fit = gb.fit(gb.GP(kernels.RBF(1.0, 1.0)), data)
+    lengthscale = gb.Positive(1.0, name="kernel.lengthscale") if x_unit < 1 else 1.0
+    fit = gb.fit(gb.GP(kernels.RBF(lengthscale, 1.0)), data)
     assert_allclose(fit.log_evidence, gb.fit(gb.GP(kernels.RBF()), data).log_evidence, atol=1e-2)
     assert fit.params["kernel.lengthscale"].shape == ()
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax.core import eval_context
 from jax.extend.core import get_opaque_trace_state
 
 P = ParamSpec("P")
@@ -14,7 +15,7 @@ T = TypeVar("T")
 _FOR_SPEED = {"xla_cpu_prefer_vector_width": 512}
 _FOR_ONE_SHORT_RUN = {"xla_backend_optimization_level": 0}
 
-with jax.core.eval_context():
+with eval_context():
     _OUTSIDE_TRANSFORMS = get_opaque_trace_state()
 
 

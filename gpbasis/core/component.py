@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from gpbasis.core.captured import Identity, captured_state
 
@@ -31,7 +32,7 @@ class Component(Module):
 
 def describe(value: Any) -> str:
     """A one-line text for a field: a few numbers in full, more by their shape."""
-    if not eqx.is_array(value) or isinstance(value, jax.core.Tracer):
+    if not eqx.is_array(value) or isinstance(value, Tracer):
         return repr(value)
     if value.size > 32 or value.ndim > 1:
         return f"array{value.shape}"

@@ -129,7 +129,9 @@ _CHOLESKY = _Routine(
 )
 _SOLVES = {
     flag: _Routine(
-        *(functools.partial(way, flag) for way in (in_place.solve, _native_solve, _solve_change))
+        functools.partial(in_place.solve, flag),
+        functools.partial(_native_solve, flag),
+        functools.partial(_solve_change, flag),
     )
     for flag in (False, True)
 }

@@ -18,7 +18,10 @@ def capacity() -> float:
         return statistics.get("bytes_limit", math.inf)
     if os.name != "posix":
         return math.inf
+    import resource
+
     limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
+    limits += [str(resource.getrlimit(k)[0]) for k in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
 

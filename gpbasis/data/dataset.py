@@ -11,12 +11,12 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from gpbasis.core.component import Component, replace
 from gpbasis.core.precision import is_traced, namespace, precision_of
-from gpbasis.core.trees import resolve, same
+from gpbasis.core.trees import resolve
 from gpbasis.data.labels import Labels
-from gpbasis.data.noise import known_to_be_zero, noise_variance
+from gpbasis.data.noise import noise_variance
 from gpbasis.data.observations import Obs
 from gpbasis.operators.algebra import Function
-from gpbasis.operators.sites import Sites, per_row_values
+from gpbasis.operators.sites import Sites
 
 Data = Obs | Sequence[Obs]
 
@@ -237,53 +237,6 @@ class Dataset(Component):
 
         return list(map(restore, self.blocks, parts, self._used(), self.kept))
 
-    def without_exact_repeats(self) -> Self:
-        """Use each exact observation once, and refuse two that contradict each other."""
-        pending = [
-            index
-            for index, b in enumerate(self.blocks)
-            if b.exact_rows and not is_traced(b.x, b.y, b.mask) and not per_row_values(b.op)
-        ]
-        used = list(self.used)
-        while pending:
-            op = self.blocks[pending[0]].op
-            alike = [index for index in pending if same(op, self.blocks[index].op)]
-            pending = [index for index in pending if index not in alike]
-            for index, mask in zip(alike, self._first_occurrences(alike), strict=True):
-                used[index] = mask
-        return replace(self, used=tuple(used))
-
-    def _first_occurrences(self, indices: list[int]) -> list[np.ndarray]:
-        blocks = [self.blocks[index] for index in indices]
-        width = blocks[0]._width
-        points = np.concatenate([block.x.reshape(len(block.x), -1) for block in blocks])
-        places = np.c_[points.repeat(width, axis=0), np.tile(np.arange(width), len(points))]
-        values = np.concatenate([b._as_rows(b.y) for b in blocks])
-        used = np.concatenate([b._as_rows(b.mask) for b in blocks])
-        exact = np.concatenate([b._as_rows(known_to_be_zero(b.noise, b.y.shape)) for b in blocks])
-        origins = [
-            (index, row)
-            for index, b in zip(indices, blocks, strict=True)
-            for row in range(len(b.y))
-        ]
-
-        for output, (y, flags) in enumerate(zip(values.T, (exact & used).T, strict=True)):
-            rows = np.flatnonzero(flags)
-            _, first, group = np.unique(
-                places[rows], axis=0, return_index=True, return_inverse=True
-            )
-            originals = rows[first[group.ravel()]]
-            rounding = 64 * np.finfo(self.dtype).eps * np.abs(y[rows]).max(initial=0)
-            if (clashes := np.flatnonzero(np.abs(y[rows] - y[originals]) > rounding)).size:
-                one, other = originals[clashes[0]], rows[clashes[0]]
-                where = self._name([origins[one // width], origins[other // width]])
-                raise ValueError(
-                    f"Exact observations contradict each other: {where} have the same x, but "
-                    f"y = {y[one]} and {y[other]}. Give them a noise above 0."
-                )
-            used[rows[rows != originals], output] = False
-        return np.split(used, np.cumsum([len(block.y) * width for block in blocks])[:-1])
-
     def name_rows(self, stacked_rows: Sequence[int]) -> str:
         """The user's rows behind some rows of `rows()`."""
         starts, places = np.cumsum([0, *self._sizes()]), []
@@ -296,9 +249,10 @@ class Dataset(Component):
                     (within if kept is None else kept[within]) // self.blocks[index]._width,
                 )
             )
-        return self._name(places)
+        return self.name_places(places)
 
-    def _name(self, places: list[tuple[int, Any]]) -> str:
+    def name_places(self, places: list[tuple[int, Any]]) -> str:
+        """Rows given as pairs of a block and a row of it."""
         if len(self.blocks) == 1:
             return f"row{'s' * (len(places) > 1)} {' and '.join(str(row) for _, row in places)}"
         return " and ".join(f"row {row} of block {index}" for index, row in places)

@@ -11,6 +11,7 @@ from gpbasis.core.component import replace
 from gpbasis.core.precision import to_host
 from gpbasis.data.dataset import Dataset
 from gpbasis.data.observations import Obs
+from gpbasis.data.repeats import without_exact_repeats
 
 # Starts and pilot fits gain nothing from more points than this.
 SAMPLE_SIZE = 2**16
@@ -61,7 +62,7 @@ class SpreadRows(NamedTuple):
             own_sums, own_counts = _totals(blocks)
             shift = sums / np.maximum(counts, 1) - own_sums / np.maximum(own_counts, 1)
             blocks = [b if b.op else replace(b, y=(b.y + shift).astype(b.y.dtype)) for b in blocks]
-        return Dataset(self.dataset.as_given(blocks)).without_exact_repeats()
+        return without_exact_repeats(Dataset(self.dataset.as_given(blocks)))
 
     def _sampled(self, block: Obs, seen: np.ndarray, share: float) -> Obs:
         ends = np.cumsum(self.gather(len(seen)))

@@ -19,6 +19,7 @@ from gpbasis.data.padding import padded
 from gpbasis.data.spread_rows import SpreadRows
 from gpbasis.inference.descent import Descent, advance
 from gpbasis.inference.engines import OneDevice, SplitRows, as_line
+from gpbasis.inference.implicit import as_optimum
 from gpbasis.inference.objective import Objective
 from gpbasis.inference.result import ConvergenceWarning, Fit
 from gpbasis.inference.search import Settings, begin, solve_at, warmed_up, worth_descending
@@ -124,8 +125,10 @@ def fit_prepared(
     searched = whole.without_constant_outputs(sample)
 
     if is_traced(objective, descents):
-        best = _search_traced(replace(objective, dataset=searched), descents, ranks, settings)
-        _, solution = solve_at(objective, best.best.z)
+        own = replace(objective, dataset=searched)
+        best = _search_traced(*jax.lax.stop_gradient((own, descents)), ranks, settings)
+        z = as_optimum(own, best.best.z) if settings.steps else best.best.z
+        _, solution = solve_at(objective, z)
         status = best.converged & solution.is_sound, best.step, best.history[: settings.steps]
     else:
 
@@ -138,7 +141,7 @@ def fit_prepared(
         best = _search(engine, descents, ranks, settings, progress)
         status = bool(best.converged), int(best.step), best.history[: best.step]
         engine = engine if problem[1] is whole else engine_for(model, whole)
-        _, solution = engine.solve(best.best.z)
+        _, solution = engine.solve(z := best.best.z)
         if settings.steps and not np.isfinite(best.best.loss):
             # If the evidence itself is at fault, the solution can say why.
             solution.verify(whole)
@@ -147,7 +150,7 @@ def fit_prepared(
                 "where x = x2, which the square root of a distance lacks: take the root of "
                 "jnp.maximum(r2, 1e-30)."
             )
-    model, whole = objective.at(best.best.z)
+    model, whole = objective.at(z)
     return Fit(verified_posterior(model, dataset, whole, solution, lengths), *status)
 
 

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,7 +14,6 @@ from gpbasis.core.precision import boundary, is_traced
 from gpbasis.core.trees import freeze, tie, trains
 from gpbasis.data.dataset import Data, Dataset
 from gpbasis.inference.fitting import fit
-from gpbasis.inference.objective import Objective, raw_vector
 from gpbasis.models.base import initialize, prepare, solved, with_starts
 from gpbasis.models.linear import LinearModel
 from gpbasis.models.matching import Collocation
@@ -94,22 +92,6 @@ def _with_fitted_noises(dataset: Dataset, model: LinearModel) -> Posterior:
     """The restricted likelihood is the evidence under a flat prior, with only the noise free."""
     model, data = tie(initialize(model, dataset.as_given(dataset.blocks)))
     blocks = [replace(b, op=freeze(b.op)) for b in Dataset.blocks_of(data)]
-    model, data = freeze(model), dataset.as_given(blocks)
-    constants = jax.tree.map(
-        lambda a: jax.lax.stop_gradient(a) if is_traced(a) else a, (model, data)
-    )
-    posterior = fit(*constants).posterior
+    posterior = fit(freeze(model), dataset.as_given(blocks)).posterior
     _require_freedom(posterior._solution)
-    if not is_traced(model, data):
-        return posterior
-
-    # One Newton step from the optimum changes nothing, but carries the optimum's derivatives.
-    objective = Objective.around(model, prepare(model, data))
-    z = jax.lax.stop_gradient(
-        objective.coordinates(raw_vector(posterior.model, posterior._dataset))
-    )
-    gradient, curvature = jax.grad(objective.__call__)(z), jax.hessian(objective.__call__)(z)
-    change = gradient - jax.lax.stop_gradient(gradient)
-    step = jnp.linalg.pinv(jax.lax.stop_gradient(curvature), hermitian=True) @ change
-    moved, dataset = objective.at(z - step)
-    return moved.condition(dataset.as_given(dataset.blocks))
+    return posterior

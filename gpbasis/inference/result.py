@@ -99,7 +99,11 @@ class Fit(Tabulated):
             rows["jitter"] = describe(self.posterior.jitter)
         status = "converged in" if self.converged else "NOT converged after"
         count = sum(b._as_rows(b.mask).any(axis=1).sum() for b in self.posterior._dataset.blocks)
-        return Table(f"{title} to {count:,} rows: {status} {self.steps} steps", list(rows.items()))
+        linear = getattr(self.model, "mean", self.model)
+        is_flat = isinstance(getattr(linear, "prior_cov", None), str)
+        notes = ["Under a flat prior, the evidence does not compare models."] * is_flat
+        title = f"{title} to {count:,} rows: {status} {self.steps} steps"
+        return Table(title, list(rows.items()), notes=notes)
 
 
 def entry_names(key: str, value: Any, model: Model, dataset: Dataset) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpbasis.core.component import replace
-from gpbasis.core.parameters import Positive, Real
+from gpbasis.core.parameters import Positive, Real, shape_of
 from gpbasis.core.precision import namespace
 from gpbasis.core.trees import map_parameters, parameters_of
 from gpbasis.data.dataset import Dataset
@@ -25,6 +25,8 @@ MARGIN = 3.0
 class _Shared(Positive):
     """One value for all inputs, which waits for its start."""
 
+    __init__ = Positive.__init__
+
     def started_at(self, value: Any) -> Any:
         return replace(Positive(), **vars(self) | {"raw": namespace(value).log(value).mean()})
 
@@ -37,17 +39,19 @@ def second_problem(
         return None
     operators = [block.op for block in dataset.blocks]
     coefficients = [p for _, p in parameters_of(operators) if _is_stated(p) and not p.raw.ndim]
-    scales = [p for p in _scales(model) if _is_stated(p) and not p.name]
+    scales = [p for p in _scales(model) if _is_stated(p) and isinstance(p, Positive)]
     if scales and not _explains_nothing(dataset, log_evidence):
         scales = []
-    names = {p.name for p in coefficients} - {None}
+
+    def is_among(parameter: Any, others: list[Any]) -> bool:
+        name = getattr(parameter, "name", None)
+        return any(parameter is other or (name and name == other.name) for other in others)
 
     def unstated(parameter: Any) -> Any:
-        if any(parameter is p for p in scales):
-            return replace(Positive() if parameter.raw.ndim else _Shared(), prior=parameter.prior)
-        is_doubted = any(parameter is p for p in coefficients)
-        is_doubted |= getattr(parameter, "name", None) in names
-        return replace(parameter, raw=None) if is_doubted else parameter
+        if is_among(parameter, scales):
+            waiting = Positive() if shape_of(parameter) else _Shared()
+            return replace(waiting, prior=parameter.prior, name=parameter.name)
+        return replace(parameter, raw=None) if is_among(parameter, coefficients) else parameter
 
     return map_parameters(unstated, (model, dataset)) if scales or coefficients else None
 

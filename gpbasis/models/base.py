@@ -29,6 +29,7 @@ from gpbasis.data.fields import with_labelled_fields
 from gpbasis.data.labels import Labels
 from gpbasis.data.observations import Obs
 from gpbasis.data.padding import Lengths, padded, shared_lengths
+from gpbasis.data.repeats import without_exact_repeats
 from gpbasis.data.scales import RANKS, Guess
 from gpbasis.models.posterior import Posterior
 from gpbasis.models.solution import Solution
@@ -197,7 +198,7 @@ def prepare(model: Model, data: Data) -> Dataset:
     dataset = Dataset(data).in_order(Labels(model.columns))
     model._check(dataset)
     check_ties((model, dataset), functools.partial(parameter_key, dataset=dataset))
-    return dataset.without_exact_repeats() if model._honours_exact_rows else dataset
+    return without_exact_repeats(dataset) if model._honours_exact_rows else dataset
 
 
 def with_starts(model: M, dataset: Dataset, guess: Guess | None = None) -> tuple[M, Dataset]:

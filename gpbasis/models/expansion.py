@@ -158,7 +158,7 @@ class Expansion(Module):
 
 
 @compiled
-def _examine(basis: Basis, dataset: Dataset, output: Array) -> tuple[Array, list[Any]]:
+def _examine(basis: Basis, dataset: Dataset, output: Any) -> tuple[Array, list[Any]]:
     """The unweighted normal matrix, and each group's sites, which were observed, and its width."""
     rows = dataset.rows()
     seen = rows.observed[:, output]

@@ -8,28 +8,26 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
+import gpbasis.models.readouts as readouts
 from gpbasis import plotting
 from gpbasis.bases import chaos
 from gpbasis.core.arrays import as_count, as_finite, name_rows
-from gpbasis.core.compiling import compiled
 from gpbasis.core.component import replace
 from gpbasis.core.memory import require_memory
-from gpbasis.core.parameters import Free
-from gpbasis.core.precision import FLOAT32, boundary, is_traced, to_host
+from gpbasis.core.precision import boundary, is_traced, to_host
 from gpbasis.core.storable import storable
 from gpbasis.core.streaming import call_in_batches
-from gpbasis.core.trees import map_parameters, parameters_of, resolve, same, tie, unstated_fields
+from gpbasis.data import counterparts
 from gpbasis.data.dataset import Data, Dataset
 from gpbasis.data.labels import Labels
-from gpbasis.data.noise import as_noise, check_noise, is_per_row, noise_variance
+from gpbasis.data.noise import as_noise, check_noise
 from gpbasis.data.padding import Lengths, padded
 from gpbasis.data.points import as_queries
-from gpbasis.models.expansion import Expansion, by_row
 from gpbasis.models.prediction import Prediction
-from gpbasis.models.solution import Draw, DrawRequest, Solution
-from gpbasis.operators.sites import Sites, per_row_values
+from gpbasis.models.solution import Draw, Solution
+from gpbasis.operators.sites import Sites
 
 
 @storable
@@ -79,7 +77,7 @@ class Posterior:
     @boundary
     def coef_cov(self) -> Any:
         """Their covariance, with rows ordered by term and then by output."""
-        return _coef_cov(self._solution.expansion())
+        return readouts.coef_cov(self._solution.expansion())
 
     def moments(self) -> tuple[Any, Any]:
         """The mean and variance of the mean function, under an orthonormal basis's density."""
@@ -92,7 +90,7 @@ class Posterior:
     @boundary
     def __call__(self, x: Any, *, op: Any = None) -> Any:
         """The mean at x."""
-        return self._stream(functools.partial(_mean, self._solution), *self._queries(x, op))
+        return self._stream(functools.partial(readouts.mean, self._solution), *self._queries(x, op))
 
     @boundary
     def predict(self, x: Any, *, op: Any = None, noise: Any = False) -> Prediction:
@@ -103,12 +101,12 @@ class Posterior:
         """
         sites, single = self._queries(x, op)
         if isinstance(noise, bool | np.bool_):
-            noise = self._data_noise(sites.op, "noise=True") if noise else None
+            noise = counterparts.noise_for(self._dataset, sites.op, "noise=True") if noise else None
         elif noise is not None:
             return self._with_stated_noise(self.predict(x, op=op), noise)
         outputs = self._dataset.outputs
         return self._stream(
-            functools.partial(_marginals, outputs, self._solution, noise), sites, single
+            functools.partial(readouts.marginals, outputs, self._solution, noise), sites, single
         )
 
     @boundary
@@ -117,7 +115,7 @@ class Posterior:
         sites, _ = self._queries(x, op)
         rows = len(sites) * sites.width * math.prod(self._dataset.outputs)
         self._require_joint("A joint covariance", sites, rows * (rows + self._solution.width))
-        return _covariance(self._solution, sites)
+        return readouts.covariance(self._solution, sites)
 
     @boundary
     def sample(self, key: PRNGKeyArray, x: Any, n: int = 1, op: Any = None) -> Any:
@@ -128,7 +126,11 @@ class Posterior:
             "A joint sample", sites, rows * (self._solution.sample_size(rows) + count)
         )
         shape = (count, *self._shape(sites, single))
-        return _sample(self._solution, key, sites, shape) if rows else np.zeros(shape, self.dtype)
+        return (
+            readouts.sample(self._solution, key, sites, shape)
+            if rows
+            else np.zeros(shape, self.dtype)
+        )
 
     @boundary
     def sample_function(self, key: PRNGKeyArray, *, features: int = 1024) -> "SampledFunction":
@@ -138,7 +140,7 @@ class Posterior:
         features, so it repeats itself only far beyond the data.
         """
         count, rows = as_count(features, "features", least=1), padded(self._dataset, self._lengths)
-        draw = _draw(self._solution, key, self.model, rows, self._term, count)
+        draw = readouts.draw(self._solution, key, self.model, rows, self._term, count)
         return SampledFunction(dataclasses.replace(self, _solution=draw.solution), draw.prior_path)
 
     @boundary
@@ -150,34 +152,16 @@ class Posterior:
         """
         if self._term is not None:
             raise ValueError("A component does not predict observations: call loo on the whole.")
-        found = to_host(_leave_one_out(self._solution, padded(self._dataset, self._lengths), noise))
+        found = to_host(
+            readouts.leave_one_out(self._solution, padded(self._dataset, self._lengths), noise)
+        )
         pairs = zip(found, (len(block.y) for block in self._dataset.blocks), strict=True)
         return self._dataset.as_given([Prediction(p.mean[:n], p.var[:n]) for p, n in pairs])
 
     def update(self, data: Data) -> "Posterior":
         """The posterior with more data and the same parameters. `noise=None` takes the data's."""
-        blocks, added = list(self._dataset.blocks), []
-        new = Dataset([*blocks, *Dataset.blocks_of(data)]).blocks[len(blocks) :]
-        for block in self._with_fitted_values(new):
-            if self.dtype == FLOAT32 != block.dtype and not self._dataset.is_complex:
-                block = replace(
-                    block, x=block.x.astype(FLOAT32), y=block.y.astype(FLOAT32), dtype=FLOAT32
-                )
-            block = replace(block, op=self._fitted_operator(block.op))
-            if block.noise is None and self.model._honours_exact_rows:
-                noise = self._data_noise(block.op, "New data with noise=None")
-                index = next(i for i, old in enumerate(blocks) if same(old.op, block.op))
-                block = block._with_noise(jax.tree.map(lambda leaf: leaf, noise))
-            else:
-                index = next((i for i, old in enumerate(blocks) if old._has_kind_of(block)), None)
-            added.append(block)
-            # Joining keeps a noise one parameter, and lets data that grow share compiled code.
-            if index is None or per_row_values(block.op):
-                blocks.append(block)
-            else:
-                blocks[index] = blocks[index]._joined(block)
-        stays_single = self._dataset.is_single and len(blocks) == 1
-        whole = self.model._updated(self, added, blocks[0] if stays_single else blocks)
+        added, everything = counterparts.merged(self.model, self._dataset, data)
+        whole = self.model._updated(self, added, everything)
         return whole if self._term is None else whole.component(self._term)
 
     def component(self, index: int) -> Self:
@@ -243,43 +227,10 @@ class Posterior:
             self._dataset.check_seconds(sites.x, columns)
         if sites.op is not None:
             self.model._check_order(sites.inputs, sites.order)
-            sites = replace(sites, op=self._fitted_operator(self._with_fitted_values(sites.op)))
-            self._require_fitted(sites.op)
+            op = counterparts.query_operator(self.model, self._dataset, sites.op)
+            sites = replace(sites, op=op)
             self._solution.check_sites(sites)
         return sites, single
-
-    def _with_fitted_values(self, tree: Any) -> Any:
-        return tie((self.model, self._dataset, tree))[2]
-
-    def _fitted_operator(self, op: Any) -> Any:
-        """The data's copy of an operator, if that is where its unnamed parameters were fitted."""
-
-        def form(op: Any) -> Any:
-            return map_parameters(lambda p: None if isinstance(p, Free) and not p.name else p, op)
-
-        fitted = [block.op for block in self._dataset.blocks if same(form(block.op), form(op))]
-        if not fitted or any(same(op, other) for other in fitted):
-            return op
-        if not all(same(fitted[0], other) for other in fitted):
-            raise ValueError(
-                "Several blocks fitted an operator like this one. Give its parameters a name=, or "
-                "take the operator from posterior.data."
-            )
-        return jax.tree.map(lambda leaf: leaf, fitted[0])
-
-    def _require_fitted(self, op: Any) -> None:
-        """Refuse a query whose parameters look as if they were meant to be the fitted ones."""
-
-        def unnamed(tree: Any) -> bool:
-            return any(isinstance(p, Free) and not p.name for _, p in parameters_of(tree))
-
-        own = [block.op for block in self._dataset.blocks]
-        is_copy = unnamed(op) and unnamed(own) and not is_traced(op, own)
-        if unstated_fields(op) or (is_copy and not any(same(op, other) for other in own)):
-            raise ValueError(
-                f"The operator {op!r} has a parameter that is none of the fitted ones. Give it the "
-                "same name= as in the data, or write its value as a number."
-            )
 
     def _shape(self, sites: Sites, single: bool) -> tuple[int, ...]:
         return (() if single else (len(sites),)) + self._dataset.outputs + sites.shape
@@ -296,21 +247,6 @@ class Posterior:
             return result.reshape(shape + result.shape[3:])[()]
 
         return jax.tree.map(shaped, results)
-
-    def _data_noise(self, op: Any, request: str) -> Any:
-        blocks = [block for block in self._dataset.blocks if same(block.op, op)]
-        if not blocks:
-            raise ValueError(
-                f"{request} needs a block of data with this operator. State the noise."
-            )
-        first, *others = blocks
-        if any(is_per_row(block.noise, block.y.shape) for block in blocks):
-            raise ValueError(
-                f"{request} needs one noise level, but it is per row. State the noise."
-            )
-        if not all(same(first.noise, other.noise) for other in others):
-            raise ValueError(f"{request} is ambiguous: the blocks' noises differ. State the noise.")
-        return first.noise
 
     def _with_stated_noise(self, latent: Prediction, noise: Any) -> Prediction:
         shape = np.shape(latent.mean)
@@ -341,74 +277,5 @@ class SampledFunction:
 
     @boundary
     def __call__(self, x: Any, *, op: Any = None) -> Any:
-        mean = functools.partial(_mean, Draw(self._source._solution, self._prior_path))
+        mean = functools.partial(readouts.mean, Draw(self._source._solution, self._prior_path))
         return self._source._stream(mean, *self._source._queries(x, op))
-
-
-def _by_site(function: Any, solution: Solution | Draw, sites: Sites) -> Any:
-    """A function of rows, at all sites in chunks, as `(site, output, component)`."""
-    sites = resolve(sites, sites.x.dtype)
-    results = by_row(function, sites, solution.width * sites.evaluations)
-    return jax.tree.map(
-        lambda a: a.reshape(len(sites), sites.width, *a.shape[1:]).swapaxes(1, 2), results
-    )
-
-
-def _interleaved(blocks: Array, width: int) -> Array:
-    """One matrix from each output's own, with rows by point, then output, then component."""
-    outputs, rows, _ = blocks.shape
-    blocks = blocks.reshape(outputs, rows // width, width, rows // width, width)
-    joined = jnp.einsum("aicjd,ab->iacjbd", blocks, jnp.eye(outputs, dtype=blocks.dtype))
-    return joined.reshape(outputs * rows, outputs * rows)
-
-
-@compiled
-def _mean(solution: Solution | Draw, sites: Sites) -> Array:
-    return _by_site(solution.mean, solution, sites)
-
-
-@functools.partial(compiled, static_argnums=0)
-def _marginals(
-    outputs: tuple[int, ...], solution: Solution, noise: Any, sites: Sites
-) -> Prediction:
-    latent = _by_site(solution.prediction, solution, sites)
-    if noise is None:
-        return latent
-    everywhere = jnp.ones((len(sites), *outputs, *sites.shape), bool)
-    added = noise_variance(resolve(noise, sites.x.dtype), sites.x, everywhere)
-    return latent._widened(added.reshape(latent.var.shape))
-
-
-@compiled
-def _covariance(solution: Solution, sites: Sites) -> Array:
-    return _interleaved(solution.joint(resolve(sites, sites.x.dtype))[0], sites.width)
-
-
-@compiled
-def _coef_cov(expansion: Expansion) -> Array:
-    return _interleaved(expansion.covariance(), 1)
-
-
-@functools.partial(compiled, static_argnums=3)
-def _sample(solution: Solution, key: PRNGKeyArray, sites: Sites, shape: tuple[int, ...]) -> Array:
-    deviations = solution.deviations(key, resolve(sites, sites.x.dtype), shape[0])
-    deviations = deviations.reshape(len(deviations), shape[0], len(sites), sites.width)
-    return (_mean(solution, sites)[None] + jnp.moveaxis(deviations, 0, 2)).reshape(shape)
-
-
-@functools.partial(compiled, static_argnums=(4, 5))
-def _draw(
-    solution: Solution, key: PRNGKeyArray, model: Any, dataset: Dataset, term: Any, features: int
-) -> Draw:
-    return solution.drawn(
-        key, DrawRequest(*resolve((model, dataset), dataset.dtype), term, features)
-    )
-
-
-@functools.partial(compiled, static_argnums=2)
-def _leave_one_out(solution: Solution, dataset: Dataset, noise: bool) -> list[Prediction]:
-    dataset = resolve(dataset, dataset.dtype)
-    mean, variance = solution.leave_one_out(dataset)
-    if not noise:
-        variance = jnp.maximum(variance - dataset.noise_variance(), 0)
-    return list(map(Prediction, dataset.unstack(mean), dataset.unstack(variance)))

@@ -140,7 +140,7 @@ def _analysis(table: np.ndarray, kernel: Kernel, rank: int, labels: Labels) -> K
 
 
 @compiled
-def _started_matrix(table: Array, kernel: Kernel) -> tuple[Kernel, Array]:
+def _started_matrix(table: Any, kernel: Kernel) -> tuple[Kernel, Array]:
     everywhere, one = jnp.ones(len(table), bool), jnp.ones((), table.dtype)
     kernel = with_starts(kernel, Scales(table, table, everywhere, everywhere, one, Guess(), True))
     return kernel, block(resolve(kernel, table.dtype), table, table)

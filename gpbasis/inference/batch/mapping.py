@@ -58,7 +58,7 @@ class Mapper(NamedTuple):
                 lambda a: jax.make_array_from_callback(a.shape, sharding, a.__getitem__), inputs
             )
         with jax.set_mesh(self.mesh):
-            results = _mapped(function, static, self.in_turn, self.mesh, *inputs, shared)
+            results = _mapped(function, static, self.in_turn, self.mesh, inputs, shared)
         return take(jax.device_get(results), np.argsort(member)[:count])
 
 
@@ -68,8 +68,7 @@ def _mapped(
     static: tuple,
     in_turn: bool,
     mesh: Mesh | None,
-    stacked: Any,
-    active: Any,
+    inputs: tuple[Any, Any],
     shared: tuple,
 ) -> Any:
     def on_device(stacked: Any, active: Any, shared: tuple) -> Any:
@@ -86,9 +85,9 @@ def _mapped(
         return jax.lax.fori_loop(0, jnp.sum(active), visit, blank)
 
     if mesh is None:
-        return on_device(stacked, active, shared)
+        return on_device(*inputs, shared)
     split, whole = PartitionSpec(AXIS), PartitionSpec()
     results = jax.shard_map(
         on_device, mesh=mesh, in_specs=(split, split, whole), out_specs=split, check_vma=False
-    )(stacked, active, shared)
+    )(*inputs, shared)
     return jax.lax.with_sharding_constraint(results, NamedSharding(mesh, whole))
