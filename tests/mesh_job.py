@@ -32,7 +32,7 @@ def rows(n, part=slice(None), seed=0):
 
 def result(case, mesh=None, part=slice(None), checkpoint=None):
     if case == "batch":
-        members = [rows(20 + seed, seed=seed)[0] for seed in range(9)]
+        members = [rows(20 + seed + 130 * (seed > 5), seed=seed)[0] for seed in range(9)]
         return gb.fit_batch(
             MODELS[case], members, mesh=mesh, checkpoint=checkpoint
         ).log_evidence.tolist()
@@ -49,7 +49,9 @@ def exchanged(mesh, n):
     model = gb.FITC(kernels.RBF(1.0, 1.0), np.linspace(0, 5, 12))
     with jax.enable_x64(True):
         dataset = prepare(model, rows(n)[0])
-        objective, descents = search.begin(model, dataset, n, None, lbfgs.LBFGS, 0, 1024)
+        objective, descents = search.begin(
+            model, dataset, n, search.Settings(lbfgs.LBFGS, 9, 0, None)
+        )
         engine = engines.SplitRows(jax.tree.map(np.array, objective), mesh, False)
         first = jax.tree.map(lambda a: np.asarray(a)[0], descents)
         arguments = engine._mesh, engine._specs, (lbfgs.LBFGS,), engine._objective, first, 1

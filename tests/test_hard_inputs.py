@@ -267,9 +267,7 @@ def test_a_slope_keeps_its_units(name):
         assert_allclose(slope.mean, 40, rtol=1e-3)
 
 
-@slow
-@each(["GP", "FITC", "VFE"])
-@pytest.mark.parametrize(
+undetermined = pytest.mark.parametrize(
     ("basis", "x", "cause"),
     [
         (bases.Legendre(5), np.repeat([0, 1, 2], 20), "more terms than the 3 distinct"),
@@ -278,6 +276,11 @@ def test_a_slope_keeps_its_units(name):
     ],
     ids=["too many terms", "duplicate", "empty span"],
 )
+
+
+@slow
+@each(["GP", "FITC", "VFE"])
+@undetermined
 def test_an_undetermined_basis_mean_is_an_error(name, basis, x, cause):
     with pytest.raises(ValueError, match=f"{cause}.*LinearModel"):
         around(name, kernels.RBF(1.0, 1.0), basis).condition(gb.Obs(x, np.sin(x), noise=0.1))

@@ -9,6 +9,7 @@ import pytest
 import scipy.interpolate
 from numpy.polynomial import legendre
 from numpy.testing import assert_allclose, assert_array_equal
+from test_hard_inputs import undetermined
 
 import gpbasis as gb
 from gpbasis import bases, kernels, ops
@@ -340,15 +341,7 @@ def test_a_spline_at_its_right_end_and_beyond(name):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("basis", "x", "cause"),
-    [
-        (bases.Legendre(5), np.repeat([0, 1, 2], 20), "more terms than the 3 distinct"),
-        (bases.Linear() + bases.Function(lambda x: 2 * x), U, "duplicate"),
-        (bases.BSpline(np.arange(6.0), 1), np.where(np.abs(U - 2) > 1, U, 0), "knot span"),
-    ],
-    ids=["too many terms", "duplicate", "empty span"],
-)
+@undetermined
 def test_a_flat_prior_refuses_undetermined_coefficients(basis, x, cause):
     with pytest.raises(ValueError, match=f"{cause}.*LinearModel"):
         gb.LinearModel(basis, "flat").condition(gb.Obs(x, np.sin(x), noise=0.1))

@@ -69,6 +69,7 @@ def test_a_fitted_model_finds_its_columns_by_name():
 def test_rows_that_pandas_would_pair_otherwise_are_refused():
     table = pd.DataFrame({"u": U, "y": Y})[::-1]
     assert_allclose(gb.Obs(table.u, table.y).y, Y[::-1])
+    assert_allclose(gb.Obs(pd.Series(U, np.arange(60) % 30), pd.Series(Y)).y, Y)
     with pytest.raises(ValueError, match="x and y have the same row labels in different orders"):
         gb.Obs(table.u.sort_values(), table.y)
 
@@ -101,6 +102,19 @@ def test_a_new_model_sees_what_its_function_reads_now():
     assert pickle.loads(pickle.dumps(model)).mean(np.ones(1)) == 5
 
 
+def test_an_old_model_does_not_mix_two_values_of_a_global():
+    settings = {"slope": 1.0}
+
+    def mean(x):
+        return settings["slope"] * x[0]
+
+    old, data = gb.GP(FIXED, mean=mean), gb.Obs(U, Y, noise=0.1)
+    settings["slope"] = 5.0
+    with pytest.raises(ValueError, match="has changed since"):
+        old.condition(data)
+    assert_allclose(gb.GP(FIXED, mean=mean).condition(data)(100.0), 500)
+
+
 def test_a_function_that_has_not_changed_compiles_once(compilations):
     calls, weights = [], np.ones(1)
 
@@ -128,6 +142,20 @@ def test_a_kernel_with_a_clamped_root_serves_for_values_alone():
     assert_allclose(own.predict(U).std, built_in.predict(U).std, rtol=1e-8)
     with pytest.raises(ValueError, match=r"ClampedMatern.*no covariance where x = x2"):
         own.predict(3.0, op=ops.grad)
+
+
+class HarmonicOnADisc(kernels.Kernel):
+    def __call__(self, x, x2):
+        return (1 / (1 - (x[0] + 1j * x[1]) * (x2[0] - 1j * x2[1]))).real
+
+
+@pytest.mark.slow
+def test_a_smooth_kernel_may_be_bounded_and_annihilated():
+    X = np.random.default_rng(0).uniform(-0.5, 0.5, (20, 2))
+    posterior = gb.GP(HarmonicOnADisc(), mean=0.0).condition(gb.Obs(X, X[:, 0], noise=1e-4))
+    for x in X[:5]:
+        assert_allclose(posterior(x, op=ops.grad), [1, 0], atol=1e-2)
+        assert_allclose(posterior(x, op=ops.laplacian), 0, atol=1e-8)
 
 
 def test_a_basis_refuses_an_integral_that_it_cannot_resolve():

@@ -1,5 +1,6 @@
-"""Work that skips passes over the rows gives what the passes would."""
+"""Work that skips or regroups passes over the rows gives what the plain passes would."""
 
+import dense
 import jax
 import numpy as np
 import pytest
@@ -93,3 +94,21 @@ def test_updates_of_many_rows_equal_conditioning_on_everything(name):
     found, expected = (p.predict([-1.0, 2.0]) for p in (posterior, whole))
     assert_allclose([found.mean, found.std], [expected.mean, expected.std], rtol=1e-7)
     assert_allclose(posterior.loo()[0].std, whole.loo()[0].std, rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("members", "rows"), [(0, 20), (37, 100), pytest.param(3, 400, marks=slow)]
+)
+def test_evidences_under_vmap_are_the_dense_ones(members, rows, x64):
+    x, y, lengths = X[:rows], Y[:rows, 0], np.linspace(0.5, 2, members)
+
+    def evidence(length):
+        return gb.GP(kernels.RBF(length, 1.0), mean=0.0).log_evidence(gb.Obs(x, y, noise=0.1))
+
+    def oracle(length):
+        covariance = dense.kernel_matrix("RBF", x[:, None], x[:, None], lengthscale=length)
+        return dense.log_evidence(covariance + 0.01 * np.eye(rows), y)
+
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(evidence)))(lengths)
+    assert_allclose(values, [oracle(length) for length in lengths], rtol=1e-9)
+    assert_allclose(slopes, [dense.gradient(oracle, a[None], 1e-3)[0] for a in lengths], rtol=1e-5)

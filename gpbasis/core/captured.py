@@ -13,21 +13,25 @@ from typing import Any
 import numpy as np
 
 _VALUES = (type(None), bool, int, float, complex, str, np.generic)
+_CONTAINERS = (list, dict, np.ndarray)
+_LONGEST = 1000
 _LIBRARIES = ("equinox", "gpbasis", "jax", "numpy", "numpyro", "scipy")
 
 
-def captured_state(obj: Any, seen: frozenset[int] = frozenset()) -> tuple[Hashable, ...]:
+def captured_state(obj: Any) -> Hashable:
     """A key that changes with the numbers, arrays and functions that `obj` refers to."""
-    parts = () if id(obj) in seen else _references(obj)
-    return tuple(_state(part, seen | {id(obj)}) for part in parts)
+    seen = {id(obj)}
 
+    def state(part: Any) -> Hashable:
+        if isinstance(part, _VALUES):
+            return repr(part)
+        if isinstance(part, np.ndarray):
+            return part.shape, hashlib.sha1(part.tobytes()).digest()
+        is_new = id(part) not in seen
+        seen.add(id(part))
+        return Identity(part), tuple(map(state, _references(part))) if is_new else ()
 
-def _state(obj: Any, seen: frozenset[int]) -> Hashable:
-    if isinstance(obj, _VALUES):
-        return repr(obj)
-    if isinstance(obj, np.ndarray):
-        return obj.shape, hashlib.sha1(obj.tobytes()).digest()
-    return Identity(obj), captured_state(obj, seen)
+    return tuple(map(state, _references(obj)))
 
 
 class Identity:
@@ -44,14 +48,18 @@ class Identity:
 
 
 def _references(obj: Any) -> list[Any]:
-    if isinstance(obj, tuple):
-        return list(obj)
+    if isinstance(obj, tuple | list | dict) and len(obj) <= _LONGEST:
+        return list(obj.values() if isinstance(obj, dict) else obj)
     if isinstance(obj, functools.partial):
         return [obj.func, *obj.args, *obj.keywords.values()]
     if isinstance(obj, MethodType):
         return [obj.__func__, obj.__self__]
     if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
-        return [getattr(obj, field.name, None) for field in dataclasses.fields(obj)]
+        fields = [getattr(obj, field.name, None) for field in dataclasses.fields(obj)]
+        methods = (m.__code__ for m in vars(type(obj)).values() if isinstance(m, FunctionType))
+        return (
+            [] if any(_writes(code) for code in methods if code.co_name != "__init__") else fields
+        )
     if not isinstance(obj, FunctionType) or str(obj.__module__).split(".")[0] in _LIBRARIES:
         return []
     scope = collections.ChainMap({}, obj.__globals__)
@@ -59,7 +67,17 @@ def _references(obj: Any) -> list[Any]:
         # A cell is empty until the enclosing function binds its name.
         with contextlib.suppress(ValueError):
             scope[name] = cell.cell_contents
-    return [scope.get(name) for name in _names_read(obj.__code__)]
+    read = [scope.get(name) for name in _names_read(obj.__code__)]
+    return [v for v in read if not (_writes(obj.__code__) and isinstance(v, _CONTAINERS))]
+
+
+@functools.lru_cache(maxsize=1024)
+def _writes(code: CodeType) -> bool:
+    """Whether the code may change an object, such as a log or a cache, as it runs."""
+    return any(
+        step.opname in ("STORE_SUBSCR", "STORE_ATTR") or step.argval in ("append", "extend")
+        for step in _instructions(code)
+    )
 
 
 @functools.lru_cache(maxsize=1024)

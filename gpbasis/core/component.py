@@ -123,6 +123,16 @@ def release(node: Any) -> Any:
     return node.held if isinstance(node, _StaticObject) else _PLAIN[type(node)](node)
 
 
+def release_for_use(node: Any) -> Any:
+    """`release`, for code that is about to be compiled and kept under the holder's key."""
+    if isinstance(node, _StaticObject) and captured_state(node.held) != node._key[1]:
+        raise ValueError(
+            f"A value that {node.held!r} reads from outside its arguments has changed since its "
+            "model or data were made. Make them again, or give the function a copy of its own."
+        )
+    return release(node)
+
+
 def moving_leaves(tree: T, tangent: Any) -> tuple[list[Any], Callable[[list[Any]], T]]:
     """The leaves whose tangent is not None, and a function that puts others in their place."""
     changes = jax.tree.leaves(tangent, is_leaf=lambda leaf: leaf is None)

@@ -215,8 +215,8 @@ def _batched(_axis: Any, operands: Any, axes: Any, *, routine: _Routine) -> tupl
         ]
 
     # One factor with many right-hand sides is one solve, and a GPU takes a whole batch at once.
-    first = jax.eval_shape(member, np.int32(0))[0]
-    if axes[-1] is None or not _suits_host(first) or jax.default_backend() != "cpu":
+    suits = count > 0 and _suits_host(jax.eval_shape(member, np.int32(0))[0])
+    if axes[-1] is None or not suits or jax.default_backend() != "cpu":
         return jax.vmap(routine.native, tuple(axes))(*operands), 0
     return jax.lax.map(lambda i: _primitive.bind(*member(i), routine=routine), jnp.arange(count)), 0
 

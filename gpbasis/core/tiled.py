@@ -65,13 +65,16 @@ class Panel(eqx.Module):
 
     def __init__(self, tile: Callable[[Array, Array], Array], down: Band, across: Band) -> None:
         # Whatever `tile` closes over becomes a leaf, where custom derivatives can see it.
-        self.tile = eqx.filter_closure_convert(tile, np.int32(0), np.int32(0))
+        self.tile = eqx.filter_closure_convert(tile, *jnp.zeros(2, jnp.int32))
         self.down, self.across = down, across
 
     def fold(self, visit: Callable[[Any, Array, Array], Any], carry: Any) -> Any:
         on_diagonal = self.down == self.across
         grid = np.ndindex(self.down.tiles, self.across.tiles)
-        pairs = np.array([(i, j) for i, j in grid if i >= j or not on_diagonal], np.int32)
+        # JAX arrays, like the examples that `tile` has seen: under a mesh, NumPy's differ in type.
+        pairs = jnp.asarray(
+            np.array([(i, j) for i, j in grid if i >= j or not on_diagonal], np.int32)
+        )
         if len(pairs) == 1:
             return visit(carry, *pairs[0])
         return jax.lax.scan(lambda c, pair: (visit(c, *pair), None), carry, pairs)[0]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath, keystr
 
-from gpbasis.core.component import Component, hold_static, is_held, release, replace
+from gpbasis.core.component import Component, hold_static, is_held, release_for_use, replace
 from gpbasis.core.parameters import Fixed, Free, Latent, Parameter, Positive, is_unset
 from gpbasis.core.precision import is_traced, namespace, to_host, x64_enabled
 
@@ -198,7 +198,7 @@ def resolve(tree: T, dtype: np.dtype) -> T:
 
     def plain(node: Any) -> Any:
         if is_held(node):
-            return release(node)
+            return release_for_use(node)
         if is_unset(node):
             node = np.float64(isinstance(node, Positive))
         elif is_parameter(node):

@@ -61,7 +61,9 @@ def check_row_order(**columns: Any) -> None:
     """Refuse pandas objects that label the same rows in different orders."""
     indexes = {name: column.index for name, column in columns.items() if hasattr(column, "iloc")}
     for (name, index), (other_name, other) in itertools.pairwise(indexes.items()):
-        if len(index) == len(other) and not index.equals(other) and index.isin(other).all():
+        if index.equals(other) or not (index.is_unique and other.is_unique):
+            continue
+        if len(index) == len(other) and index.isin(other).all():
             raise ValueError(
                 f"{name} and {other_name} have the same row labels in different orders. Sort them "
                 "alike, or pair them by position with .to_numpy()."

@@ -72,8 +72,9 @@ def fit(
     # Processes that hold different rows could judge their fit differently.
     is_alone = mesh is None or not mesh.is_multi_process
     if is_alone and (other := second_problem(model, dataset, result.log_evidence, settings)):
+        model, dataset = other
         with contextlib.suppress(ValueError):
-            second = fit_prepared(other[1], other[0], settings, progress, mesh)
+            second = fit_prepared(dataset, model, settings, progress, mesh)
             result = second if second.history[-1] < result.history[-1] - MARGIN else result
     if not result.converged:
         ran_out = result.steps == settings.steps

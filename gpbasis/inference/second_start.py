@@ -28,7 +28,9 @@ class _Shared(Positive):
     __init__ = Positive.__init__
 
     def started_at(self, value: Any) -> Any:
-        return replace(Positive(), **vars(self) | {"raw": namespace(value).log(value).mean()})
+        """An ordinary `Positive`, at the geometric mean of the inputs' own starts."""
+        raw = namespace(value).log(value).mean()
+        return replace(Positive(), raw=raw, prior=self.prior, name=self.name)
 
 
 def second_problem(

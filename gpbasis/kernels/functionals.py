@@ -19,8 +19,8 @@ from gpbasis.kernels.base import Block, Kernel, block, diagonal, walk
 from gpbasis.kernels.combined import Sum
 from gpbasis.kernels.stationary import Stationary
 from gpbasis.operators.accuracy import require_resolved
-from gpbasis.operators.algebra import flat_apply
-from gpbasis.operators.derivatives import Gradient
+from gpbasis.operators.algebra import flat_apply, stack
+from gpbasis.operators.derivatives import Gradient, partial
 from gpbasis.operators.integrals import Integral
 from gpbasis.operators.sites import Sites
 
@@ -79,7 +79,7 @@ def check_derivatives(kernel: Kernel, sites: Sites) -> None:
         return
     if all(is_ours(type(part)) for part in walk(kernel)):
         return
-    is_sound = _obeys_cauchy_schwarz(kernel, sites.map_rows(lambda array: array[:1]))
+    is_sound = _is_continuous(kernel, sites.map_rows(lambda array: array[:1]))
     if not is_traced(is_sound) and not is_sound:
         raise ValueError(
             f"The derivatives of {kernel!r} are no covariance where x = x2, as happens with the "
@@ -89,17 +89,23 @@ def check_derivatives(kernel: Kernel, sites: Sites) -> None:
 
 
 @compiled
-def _obeys_cauchy_schwarz(kernel: Kernel, one: Sites) -> Array:
+def _is_continuous(kernel: Kernel, one: Sites) -> Array:
+    """Whether a site's variances are enough for its covariances with sites right beside it."""
     kernel, one = resolve((kernel, one), one.x.dtype)
-    own = variances(kernel, one)
+    steps = jnp.finfo(one.x.dtype).eps ** jnp.array([0.55, 0.3], one.x.dtype)
 
-    def is_violated(offset: Array) -> Array:
-        moved = replace(one, x=one.x + offset)
-        squares = jnp.diagonal(cross_covariance(kernel, one, moved)) ** 2
-        return jnp.any(squares > 1.1 * own * variances(kernel, moved))
+    def obeys(sites: Sites, step: Array) -> Array:
+        moved = replace(sites, x=sites.x + step * jnp.where(sites.x == 0, 1, -sites.x))
+        own, squares = (
+            variances(kernel, sites),
+            jnp.diagonal(cross_covariance(kernel, sites, moved)) ** 2,
+        )
+        return jnp.all((own >= 0) & ~(squares > 1.1 * own * variances(kernel, moved)))
 
-    offsets = jnp.logspace(-12, 12, 25, dtype=one.x.dtype)
-    return jnp.all(own >= 0) & ~jnp.any(jax.vmap(is_violated)(offsets))
+    # An operator that annihilates the kernel leaves only rounding, unlike plain derivatives.
+    plain = Sites(one.x, stack(*(partial(*[axis] * one.order) for axis in range(one.inputs))))
+    each = jax.vmap(obeys, (None, 0))
+    return each(one, steps).all() | each(plain, steps).all()
 
 
 @compiled

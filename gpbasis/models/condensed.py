@@ -1,11 +1,11 @@
 """A linear model whose many rows are reduced, once, to a few with the same evidence."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from gpbasis.core.compiling import compiled
 from gpbasis.core.component import replace
@@ -23,26 +23,35 @@ from gpbasis.models.linear import LinearModel, NoisyRows
 _FEWEST_ENTRIES = 2**17
 
 
-class _Condensed(LinearModel):
-    """For each block and output: its weighted rows as a triangle, their count and log variance,
-    and the noise variance that its first row then had. The data are those first rows."""
+class _Reduced(NamedTuple):
+    """One block's weighted rows, for each output."""
 
-    blocks: tuple[tuple[Array, ...], ...] = ()
+    triangle: Float[Array, "q k k"]
+    rows: Float[Array, " q"]
+    log_variance: Float[Array, " q"]
+    # The noise of the block's first row, when the rows were weighted.
+    variance: Float[Array, "width q"]
+
+
+class _Condensed(LinearModel):
+    """Its data are each block's first row, whose noise tells how all of the block's has grown."""
+
+    blocks: tuple[_Reduced, ...] = ()
 
     def _noisy_rows(
         self, rows: Rows, output: Array, y: Array, variance: Array, noisy: Array
     ) -> NoisyRows:
         streams, count, log_variance = [], 0, 0
-        ends = np.cumsum([len(block[3]) for block in self.blocks])
-        for (triangles, counts, logarithms, before), now in zip(
-            self.blocks, jnp.split(variance, ends[:-1]), strict=True
-        ):
-            growth = jnp.where(counts[output] > 0, now.sum() / before[:, output].sum(), 1)
-            columns = triangles[output].T * jax.lax.rsqrt(growth)
+        ends = np.cumsum([len(block.variance) for block in self.blocks])
+        for block, now in zip(self.blocks, jnp.split(variance, ends[:-1]), strict=True):
+            growth = jnp.where(
+                block.rows[output] > 0, now.sum() / block.variance[:, output].sum(), 1
+            )
+            columns = block.triangle[output].T * jax.lax.rsqrt(growth)
             size = len(columns) - 1
             streams.append(Stream(lambda c: Chunk(Design(c[:-1]), c[-1]), columns[None], size))
-            count += counts[output]
-            log_variance += logarithms[output] + counts[output] * jnp.log(growth)
+            count += block.rows[output]
+            log_variance += block.log_variance[output] + block.rows[output] * jnp.log(growth)
         return NoisyRows(tuple(streams), count, log_variance)
 
 
@@ -77,10 +86,10 @@ def _first_row(block: Obs) -> Obs:
 
 
 @compiled
-def _reduce(model: LinearModel, dataset: Dataset, stubs: Dataset) -> tuple[Any, ...]:
+def _reduce(model: LinearModel, dataset: Dataset, stubs: Dataset) -> tuple[_Reduced, ...]:
     model, dataset, stubs = resolve((model, dataset, stubs), dataset.dtype)
 
-    def of_block(index: int) -> tuple[Array, ...]:
+    def of_block(index: int) -> _Reduced:
         rows = dataset.block(index).rows()
 
         def of_output(output: Array, *per_row: Array) -> tuple[Array, ...]:
@@ -89,6 +98,7 @@ def _reduce(model: LinearModel, dataset: Dataset, stubs: Dataset) -> tuple[Any, 
 
         per_row = rows.values.T, dataset.block(index).noise_variance().T, rows.observed.T
         outputs = np.arange(rows.values.shape[1], dtype=np.int32)
-        return *map_leading(of_output, outputs, *per_row), stubs.block(index).noise_variance()
+        triangle, count, log_variance = map_leading(of_output, outputs, *per_row)
+        return _Reduced(triangle, count, log_variance, stubs.block(index).noise_variance())
 
     return tuple(map(of_block, range(len(dataset.blocks))))
