@@ -17,7 +17,7 @@ SLOW = re.compile(
     | vmap\[LinearModel
     | dense_formulas\[(1031-130-VFE|50-4-FITC)
     | exact_gp\[prior | basis_mean\[40 | every_mode.*\[12 | error\[basis2
-    | equation\[Helmholtz\ 2 | singular_inducing_covariance\[VFE
+    | equation\[Helmholtz\ 2
     | the_basis\[(collocate|LinearModel) | cost_no_rows\[(GP\ with|LinearModel)
     | one_device\[VFE-1 | symmetry\[GP | dense_formula\[(FITC|LinearModel)-True
     | closed_form_covers | moments\[(every|basis) | differences\[Helmholtz | constrained-9000

@@ -82,6 +82,20 @@ def test_columns_in_different_units(model):
     assert_same(gb.fit(model, gb.Obs(X * units, y)).predict(queries * units), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["FITC", "nested Network", "nested DeepGP"])
+def test_where_rounding_steers_a_fit_it_moves_predictions_well_within_their_sd(name):
+    random = np.random.default_rng(1)
+    X, queries, units = random.uniform(size=(60, 2)), random.uniform(size=(9, 2)), [1e-6, 1e6]
+    y, keep = np.sin(3 * X[:, 0]) * X[:, 1] + 0.02 * random.normal(size=60), np.arange(60) > 5
+    expected = gb.fit(MODELS[name], gb.Obs(X[keep], y[keep])).predict(queries, noise=True)
+    found = gb.fit(MODELS[name], gb.Obs(X * units, y, mask=keep)).predict(
+        queries * units, noise=True
+    )
+    assert np.abs((found.mean - expected.mean) / expected.std).max() < 0.1
+    assert_allclose(found.std, expected.std, rtol=0.1)
+
+
 @pytest.mark.parametrize("constant", [0.0, 0.1, -3e7])
 def test_constant_y(model, constant):
     prediction = gb.fit(model, gb.Obs(U, np.full(60, constant))).predict(GRID)

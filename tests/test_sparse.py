@@ -81,7 +81,7 @@ def test_a_nearly_singular_inducing_covariance(x64, Sparse):
     assert_allclose(posterior.predict(GRID).var, np.diag(covariance), rtol=1e-4)
     # So many pseudo-inputs leave nothing out, and the exact GP gives the gradient.
     expected = jax.grad(evidence, 1)(gb.GP, 0.0)
-    assert_allclose(jax.jit(jax.grad(lambda t: evidence(Sparse, t, Z)))(0.0), expected, rtol=1e-4)
+    assert_allclose(jax.jit(jax.grad(lambda t: evidence(Sparse, t, Z)))(0.0), expected, rtol=1e-6)
 
 
 @both

@@ -1,13 +1,19 @@
-"""Where pseudo-inputs start, and how far a step should move them."""
+"""Where pseudo-inputs start, how far a step should move them, and their order in a factor."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from gpbasis.data.scales import Scales
 from gpbasis.kernels.base import Kernel
 
 _LLOYD_STEPS = 8
+
+
+def scattered_order(count: int) -> np.ndarray:
+    """Indices by their reversed bits, so that every run from the start is evenly spread."""
+    return np.argsort([f"{index:032b}"[::-1] for index in range(count)])
 
 
 def correlation_lengths(kernel: Kernel, scales: Scales) -> Float[Array, " d"]:

@@ -36,7 +36,7 @@ from gpbasis.kernels.base import Kernel
 from gpbasis.models.base import WarmUp
 from gpbasis.models.exact import GP
 from gpbasis.models.expansion import Expansion
-from gpbasis.models.inducing import cluster_centers, correlation_lengths
+from gpbasis.models.inducing import cluster_centers, correlation_lengths, scattered_order
 from gpbasis.models.process import Process
 from gpbasis.models.sparse_rows import SparseRows
 from gpbasis.models.sparse_solution import SparseSolution, Summary
@@ -125,7 +125,9 @@ class _Sparse(Process):
             return self
         lengths = correlation_lengths(resolve(self.kernel, scales.points.dtype), scales)
         if is_unset(inducing):
-            inducing = start(inducing, cluster_centers(scales, lengths, self.count))
+            # These come in the best order for a factor, which `Summary` is to restore.
+            centers = cluster_centers(scales, lengths, self.count)
+            inducing = start(inducing, centers[np.argsort(scattered_order(self.count))])
         return replace(self, inducing=replace(inducing, stride=lengths))
 
     def _summary(self) -> Summary:

@@ -19,6 +19,7 @@ from gpbasis.data.dataset import Dataset
 from gpbasis.kernels.base import Kernel, block
 from gpbasis.kernels.functionals import cross_covariance, variances
 from gpbasis.models.expansion import by_row, left_out
+from gpbasis.models.inducing import scattered_order
 from gpbasis.models.paths import PriorPath
 from gpbasis.models.process import ProcessSolution, conditioned_covariance
 from gpbasis.models.solution import Draw, DrawRequest, PerOutput
@@ -38,6 +39,8 @@ class Summary(eqx.Module):
         # Unlike an exact GP's, this jitter starts above rounding. Any less lets VᵀV exceed K, and
         # a fit that draws two points together would meet a jump in the evidence.
         least = min(10 * len(points), 200 + 2 * len(points)) * float(jnp.finfo(points.dtype).eps)
+        # Neighbours in a row would each extrapolate from the last, and cost W many digits.
+        points = points[scattered_order(len(points))]
         covariance = block(kernel, points, points)
         size = jnp.diagonal(covariance)
         factor, more = factorize(Tiled.from_dense(covariance + jnp.diag(least * size), size))
