@@ -47,7 +47,8 @@ def row(case: Any, ours: dict, peers: dict, narrow: dict | None, narrow_peers: d
         mode = "eager" if case.under_jit else "jit"
         other = f"{mode} {_milliseconds(found)} ({found['first']:.2f})"
     if narrow is not None:
-        in_float32 = ", ".join([_milliseconds(narrow), *_verdicts(narrow, narrow_peers, None)[:1]])
+        in_float32 = _milliseconds(narrow)
+        in_float32 += f", {_ratio(narrow, narrow_peers, 'later', None)}" if narrow_peers else ""
     cells = [
         label,
         _milliseconds(ours),

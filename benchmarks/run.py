@@ -60,7 +60,8 @@ def run(cases: dict[int, Any], options: argparse.Namespace) -> Iterator[str]:
         print(report.row(case, ours, peers, ours_narrow, narrow_peers), flush=True)
         other_mode = {"the other mode": ours["other mode"]} if "other mode" in ours else {}
         yield from disagreements(case, ours, peers | other_mode, "float64")
-        if ours_narrow:
+        # A deep GP's draws depend on the precision.
+        if ours_narrow and case.model != "DeepGP":
             yield from disagreements(case, ours, {"gpbasis": ours_narrow}, "float32")
 
 

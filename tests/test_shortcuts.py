@@ -112,3 +112,15 @@ def test_evidences_under_vmap_are_the_dense_ones(members, rows, x64):
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(evidence)))(lengths)
     assert_allclose(values, [oracle(length) for length in lengths], rtol=1e-9)
     assert_allclose(slopes, [dense.gradient(oracle, a[None], 1e-3)[0] for a in lengths], rtol=1e-5)
+
+
+@slow
+def test_a_traced_fit_of_many_rows_and_its_derivative(x64):
+    def noise(y, mask):
+        return gb.fit(gb.LinearModel(bases.Legendre(15)), gb.Obs(X, y, mask=mask)).params["noise"]
+
+    y, mask = Y[:, 0], SEEN[:, 0] & (np.arange(9000) > 0)
+    value, gradient = jax.jit(jax.value_and_grad(noise))(y, mask)
+    assert_allclose(value, noise(y, mask), rtol=1e-6)
+    # The noise is proportional to y's scale.
+    assert_allclose(gradient @ y, value, rtol=1e-5)

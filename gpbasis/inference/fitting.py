@@ -125,10 +125,12 @@ def fit_prepared(
     objective = Objective(model, whole, objective.origin, objective.stride, objective.reach)
     searched = whole.without_constant_outputs(sample)
 
+    problem = condensed(model, searched) if mesh is None else (model, searched)
     if is_traced(objective, descents):
-        own = replace(objective, dataset=searched)
+        own = replace(objective, model=problem[0], dataset=problem[1])
         best = _search_traced(*jax.lax.stop_gradient((own, descents)), ranks, settings)
-        z = as_optimum(own, best.best.z) if settings.steps else best.best.z
+        z = best.best.z
+        z = as_optimum(replace(objective, dataset=searched), z) if settings.steps else z
         _, solution = solve_at(objective, z)
         status = best.converged & solution.is_sound, best.step, best.history[: settings.steps]
     else:
@@ -137,7 +139,6 @@ def fit_prepared(
             own = replace(objective, model=model, dataset=dataset)
             return OneDevice(own) if mesh is None else SplitRows(own, mesh, rows.is_shared)
 
-        problem = condensed(model, searched) if mesh is None else (model, searched)
         engine = engine_for(*problem)
         best = _search(engine, descents, ranks, settings, progress)
         status = bool(best.converged), int(best.step), best.history[: best.step]

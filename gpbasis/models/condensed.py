@@ -1,6 +1,6 @@
 """A linear model whose many rows are reduced, once, to a few with the same evidence."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from gpbasis.core.compiling import compiled
 from gpbasis.core.component import replace
 from gpbasis.core.minimum import triangular_rows
+from gpbasis.core.precision import is_traced, namespace
 from gpbasis.core.streaming import map_leading
 from gpbasis.core.streams import Chunk, Design, Stream
 from gpbasis.core.trees import resolve, trains
@@ -70,19 +71,24 @@ def condensed(model: Model, dataset: Dataset) -> Problem:
     ):
         return model, dataset
     firsts = list(map(_first_row, blocks))
-    if not all(first.mask.all() for first in firsts):
+    if not all(b.y.size == 1 or (not is_traced(b.mask) and b.mask.all()) for b in firsts):
         return model, dataset
     nothing = (None,) * len(blocks)
     stubs = replace(dataset, blocks=tuple(firsts), used=nothing, kept=nothing)
-    reduced = _reduce(model, dataset, stubs)
+    # Only the search sees these, and an optimum's derivative does not pass through a search.
+    constants = jax.tree.map(_constant, (model, dataset, stubs))
+    reduced = _reduce(*constants)
     return replace(_Condensed(model.basis, "flat"), **vars(model), blocks=reduced), stubs
+
+
+def _constant(leaf: Any) -> Any:
+    return jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf
 
 
 def _first_row(block: Obs) -> Obs:
     """The first of the rows in which most is observed."""
-    seen = block._observed_points()
-    row = seen[np.argmax(block.mask[seen].reshape(len(seen), -1).sum(axis=1))]
-    return block._map_rows(lambda array: array[row : row + 1])
+    row = block.mask.reshape(len(block.y), -1).sum(axis=1).argmax()
+    return block._map_rows(lambda array: namespace(array, row).asarray(array)[row][None])
 
 
 @compiled
