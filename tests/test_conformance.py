@@ -33,7 +33,6 @@ KNOWN_MISSES = {
     ("masking", "nested Network"): ROUNDING,
     ("masking", "nested DeepGP"): ROUNDING,
     ("traced_masks", "nested DeepGP"): ROUNDING,
-    ("columns_in_different", "FITC"): CHAOTIC,
     ("float32", "FITC"): CHAOTIC,
 }
 

@@ -98,6 +98,8 @@ def advance(objective: Callable[..., Array], state: Descent, until: Any, optimiz
         if is_noisy:
             finished = failed
 
+        if searches:
+            gradient = _rounded(gradient, getattr(objective, "gradient_bits", 12))
         updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
             gradient,
             state.optimizer_state,
@@ -123,6 +125,12 @@ def advance(objective: Callable[..., Array], state: Descent, until: Any, optimiz
 
     state = jax.lax.while_loop(lambda s: ~s.finished & (s.step < until), step, state)
     return _judged_by_history(state) if is_noisy else state
+
+
+def _rounded(gradient: Array, bits: int) -> Array:
+    """Its last digits vary with units and devices, and would steer a chaotic descent apart."""
+    grain = 2.0 ** -(bits + 10)
+    return jax.lax.reduce_precision(grain * jnp.round(gradient / grain), 8, bits)
 
 
 def _judged_by_history(state: Descent) -> Descent:

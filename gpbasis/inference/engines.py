@@ -94,6 +94,10 @@ class _Averaged(eqx.Module):
     def is_stochastic(self) -> bool:
         return self.objective.is_stochastic
 
+    @property
+    def gradient_bits(self) -> int:
+        return self.objective.gradient_bits
+
     def __call__(self, z: Array, key: Any) -> Array:
         return self.objective(collectives.averaged(z), key)
 

@@ -53,7 +53,9 @@ def _update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple
     extend = decreased & still_steep & ~state.overshot & (length < _longest(state.direction))
 
     parabola = -slope * length / (2 * (value - state.value - slope * length))
-    shorter = length * jnp.where(finite, jnp.clip(jnp.nan_to_num(parabola), 0.1, 0.5), 0.2)
+    # Two digits suffice, and keep the loss's rounding errors out of the step.
+    parabola = jnp.round(jnp.clip(jnp.nan_to_num(parabola), 0.1, 0.5), 2)
+    shorter = length * jnp.where(finite, parabola, 0.2)
     longer = jnp.minimum(4 * length, _longest(state.direction))
     shorter = jnp.where(state.overshot | (state.good_length == 0), shorter, state.good_length)
     retry = optax.tree.where(

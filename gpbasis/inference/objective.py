@@ -67,6 +67,10 @@ class Objective(Module):
     def is_stochastic(self) -> bool:
         return self.model._is_stochastic
 
+    @property
+    def gradient_bits(self) -> int:
+        return self.model._gradient_bits
+
     def coordinates(self, raw: Vector) -> Vector:
         return (raw - self.origin) / self.stride
 

@@ -59,6 +59,8 @@ class Model(Component):
     # Whether `_objective` draws random numbers, and how many steps a fit may take.
     _is_stochastic: ClassVar[bool] = False
     _steps: ClassVar[int] = 1000
+    # How many bits of the gradient L-BFGS sees. Fewer make a chaotic descent repeatable.
+    _gradient_bits: ClassVar[int] = 12
 
     def __check_init__(self) -> None:
         check_ties(self, lambda path: keystr(path).lstrip("."))

@@ -50,6 +50,7 @@ class _Sparse(Process):
 
     _is_variational: ClassVar[bool]
     _streams_rows: ClassVar[bool] = True
+    _gradient_bits: ClassVar[int] = 7
 
     def __init__(self, kernel: Kernel, inducing: Any, mean: Any = None) -> None:
         super().__init__(kernel, mean)
