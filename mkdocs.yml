@@ -69,6 +69,7 @@ nav:
       - mathematics.md
       - numerics.md
       - benchmarks.md
+      - benchmarks-models.md
       - architecture.md
       - changelog.md
   - Reference:

@@ -100,7 +100,7 @@ class Case:
 
     def read(self, folder: Path) -> tuple:
         """The training rows of split 0, or for `held_out` a list of all splits with their tests."""
-        table = np.loadtxt(folder / f"uci_{self.source}.csv", delimiter=",", skiprows=1)
+        table = np.loadtxt(folder / f"uci_{self.source}.csv", DTYPE, delimiter=",", skiprows=1)
         tests = np.load(folder / "uci_test_indices.npz")[self.source]
         parts = ((np.delete(table, test, axis=0), table[test]) for test in tests)
         splits = [(a[:, :-1], a[:, -1], b[:, :-1], b[:, -1]) for a, b in parts]
