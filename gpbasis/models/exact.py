@@ -218,7 +218,8 @@ class ExactSolution(ProcessSolution[GP]):
         prior, scale = self._plain()
         # Taking the mean from here too lets the solve overwrite the cross-covariance.
         whitened, from_trend = self._whiten(sites)
-        shift = jnp.einsum("qn,qnm->mq", self.whitened_residual, whitened)
+        # As a matrix product, this takes XLA a third of a float32 prediction's time.
+        shift = jnp.sum(self.whitened_residual[:, :, None] * whitened, axis=1).T
         explained = jnp.einsum("qnm,qnm->mq", whitened, whitened)
         before = jnp.outer(variances(prior.kernel, sites), scale**2)
         variance = jnp.maximum(before - explained, 0) + jnp.sum(from_trend**2, axis=1).T
