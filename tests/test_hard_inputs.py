@@ -397,3 +397,13 @@ def test_a_member_that_overflows_spoils_no_other(name):
         assert_allclose(fits.log_evidence[index], single.log_evidence, atol=0.01)
         expected = single.predict(1.0)
         assert abs(fits.predict(1.0).mean[index] - expected.mean) < 0.05 * expected.std
+
+
+@slow
+def test_a_deep_gp_sets_an_irrelevant_input_aside():
+    X = np.c_[U, np.random.default_rng(0).uniform(size=60)]
+    errors = gb.laplace(fit := gb.fit(MODELS["nested DeepGP"], gb.Obs(X, Y)))
+    assert fit.converged
+    assert set(errors.undetermined) <= {"last.kernel.lengthscale[1]"}
+    assert fit.params["last.kernel.lengthscale"][1] > 5
+    assert np.isfinite([errors.std["noise"], errors.std["last.kernel.lengthscale"][0]]).all()
