@@ -99,7 +99,7 @@ def advance(objective: Callable[..., Array], state: Descent, until: Any, optimiz
             finished = failed
 
         if searches:
-            gradient = _rounded(gradient, getattr(objective, "gradient_bits", 12))
+            gradient = _rounded(gradient, getattr(objective, "gradient_bits", 23))
         updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
             gradient,
             state.optimizer_state,

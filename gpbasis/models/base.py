@@ -60,7 +60,7 @@ class Model(Component):
     _is_stochastic: ClassVar[bool] = False
     _steps: ClassVar[int] = 1000
     # How many bits of the gradient L-BFGS sees. Fewer make a chaotic descent repeatable.
-    _gradient_bits: ClassVar[int] = 12
+    _gradient_bits: ClassVar[int] = 23
 
     def __check_init__(self) -> None:
         check_ties(self, lambda path: keystr(path).lstrip("."))
